@@ -1,0 +1,1 @@
+"""`edgectl`: arguments in, tables and progress out."""

@@ -1,0 +1,1 @@
+"""The supervisor: API, the life of each model, the job queue, metrics."""

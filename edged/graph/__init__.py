@@ -1,0 +1,1 @@
+"""Work on ONNX graphs: reading, repair, partition, precision."""

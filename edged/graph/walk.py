@@ -1,0 +1,49 @@
+"""Ways through a graph that also reach the bodies of If, Loop and Scan."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from onnx import GraphProto, NodeProto, TensorProto
+
+
+def bodies(node: NodeProto) -> Iterator[GraphProto]:
+    for attribute in node.attribute:
+        if attribute.HasField("g"):
+            yield attribute.g
+        yield from attribute.graphs
+
+
+def all_graphs(graph: GraphProto) -> Iterator[GraphProto]:
+    """The graph itself, then every body nested in it."""
+    yield graph
+    for node in graph.node:
+        for body in bodies(node):
+            yield from all_graphs(body)
+
+
+def all_nodes(graph: GraphProto) -> Iterator[NodeProto]:
+    for nested in all_graphs(graph):
+        yield from nested.node
+
+
+def all_tensors(graph: GraphProto) -> Iterator[TensorProto]:
+    """Initializers, and tensors held in attributes."""
+    for nested in all_graphs(graph):
+        yield from nested.initializer
+        for node in nested.node:
+            for attribute in node.attribute:
+                if attribute.HasField("t"):
+                    yield attribute.t
+                yield from attribute.tensors
+
+
+def reads(node: NodeProto) -> list[str]:
+    """Every value that a node needs: its inputs, then what its bodies capture from outside."""
+    names = dict.fromkeys(name for name in node.input if name)
+    for body in bodies(node):
+        local = {value.name for value in body.input} | {tensor.name for tensor in body.initializer}
+        local.update(name for inner in body.node for name in inner.output)
+        used = [name for inner in body.node for name in reads(inner)] + [value.name for value in body.output]
+        names.update(dict.fromkeys(name for name in used if name not in local))
+    return list(names)

@@ -1,0 +1,1 @@
+"""Children under memory, time and priority limits."""

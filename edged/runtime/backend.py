@@ -1,0 +1,51 @@
+"""What the runner and the verifier need from anything that executes a model."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
+
+from edged.errors import EdgedError
+from edged.tensorfile import Array
+
+
+class OutOfProfile(EdgedError):
+    """An input, or a tensor in mid-plan, lies outside an engine's profile. The fallback can answer instead."""
+
+
+class DeviceFault(EdgedError):
+    """The device or its libraries failed. After a `sticky` fault, only a new process can use the GPU again."""
+
+    def __init__(self, message: str, *, sticky: bool = False) -> None:
+        super().__init__(message)
+        self.sticky = sticky
+
+
+class BoundCall(Protocol):
+    """A call that reads and writes the caller's own arrays, again and again."""
+
+    def run(self) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class Backend(Protocol):
+    """Any thread may call any method, but one at a time.
+
+    `run` and `BoundCall.run` raise OutOfProfile, DeviceFault, OutOfMemory, or InferenceFailed for the model's own
+    refusal of its inputs. Inputs are C-contiguous and already match the signature.
+    """
+
+    name: str
+
+    def run(self, inputs: Mapping[str, Array], outputs: Sequence[str]) -> list[Any]:
+        """The named outputs, which the caller owns: arrays, or what onnxruntime gives for sequences and maps."""
+
+    def bind(self, inputs: Mapping[str, Array], outputs: Mapping[str, Array]) -> BoundCall:
+        """The arrays are numeric and outlive the call; `outputs` have the shapes that a `run` just gave."""
+
+    def interrupt(self) -> None:
+        """Asks the run in progress, if any, to end early with an error. Safe beside another call."""
+
+    def close(self) -> None:
+        """Returns all memory. Bound calls are closed first by their owner."""

@@ -1,0 +1,1 @@
+"""What edged keeps on disk: users' files, the registry and the cache."""

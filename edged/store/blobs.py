@@ -1,0 +1,65 @@
+"""The files that users sent, named by their SHA-256. Unlike the cache, these cannot be made again."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import re
+import uuid
+from collections.abc import Collection, Iterator
+from pathlib import Path
+
+from edged.errors import InvalidRequest, StoreError
+from edged.store.durable import PARTIAL, explained, file_digest, publish, write_all
+
+
+class BlobWriter:
+    def __init__(self, folder: Path) -> None:
+        self._partial = folder / (uuid.uuid4().hex + PARTIAL)
+        self._digest = hashlib.sha256()
+        with explained("write to", folder):
+            self._file = self._partial.open("wb", buffering=0)
+
+    def write(self, data: bytes) -> None:
+        self._digest.update(data)
+        with explained("write to", self._partial.parent):
+            write_all(self._file.fileno(), data)
+
+    def commit(self) -> str:
+        digest = self._digest.hexdigest()
+        with explained("write to", self._partial.parent):
+            publish(self._partial, self._partial.with_name(digest))
+        return digest
+
+    def close(self) -> None:
+        self._file.close()
+        with contextlib.suppress(OSError):
+            self._partial.unlink()
+
+
+class Blobs:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    @contextlib.contextmanager
+    def writer(self) -> Iterator[BlobWriter]:
+        with contextlib.closing(BlobWriter(self.folder)) as writer:
+            yield writer
+
+    def path(self, digest: str) -> Path:
+        if not re.fullmatch("[0-9a-f]{64}", digest):
+            raise InvalidRequest(f"{digest!r} is no SHA-256 digest")
+        return self.folder / digest
+
+    def checked(self, digest: str) -> Path:
+        path = self.path(digest)
+        with explained("read the stored file", path):
+            if file_digest(path) != digest:
+                raise StoreError(f"the stored file {path} is damaged; load the model again")
+        return path
+
+    def keep_only(self, digests: Collection[str]) -> None:
+        for path in self.folder.glob("*"):
+            if path.name not in digests and path.suffix != PARTIAL:
+                with contextlib.suppress(OSError):
+                    path.unlink()

@@ -1,0 +1,156 @@
+"""Results that can be made again, each a checksummed folder named after everything that it depends on."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+import uuid
+from collections.abc import Collection, Iterable
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+from msgspec import Struct
+
+from edged.store.durable import PARTIAL, explained, file_digest, publish, sync, text_digest, write_file
+
+MANIFEST = "manifest.json"
+
+
+class Key(Struct, frozen=True):
+    """`ingredients` have names fit for a message. Entries with the same "graph" are compared to explain a miss."""
+
+    kind: Literal["model", "engine", "plan", "timing"]
+    ingredients: dict[str, str]
+
+    @property
+    def digest(self) -> str:
+        return text_digest(msgspec.json.encode([self.kind, sorted(self.ingredients.items())]).decode())
+
+
+class Manifest(Struct, frozen=True):
+    key: Key
+    checksums: dict[str, str]
+    size: int
+
+
+class Entry(Struct, frozen=True):
+    folder: Path
+    manifest: Manifest
+    last_used: float
+
+    @property
+    def digest(self) -> str:
+        return self.folder.name
+
+
+class Miss(Struct, frozen=True):
+    reason: Literal["absent", "changed", "damaged"]
+    detail: str
+
+
+class Cache:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def find(self, key: Key) -> Entry | Miss:
+        found = self.check(key.digest)
+        if isinstance(found, Miss) and found.reason == "absent":
+            return explain_miss(key, [entry.manifest.key for entry in self.entries()])
+        return found
+
+    def check(self, digest: str, *, touch: bool = True) -> Entry | Miss:
+        """Checksums an entry. A damaged one is removed, so that it is made again."""
+        folder = self.folder / digest
+        if not folder.is_dir():
+            return Miss("absent", "it is not in the cache")
+        entry = _read(folder)
+        damage = _damage(entry) if entry else "its manifest is unreadable"
+        if entry is None or damage:
+            self.remove(digest)
+            return Miss("damaged", f"the cached copy was damaged: {damage}")
+        if touch:
+            with contextlib.suppress(OSError):  # A read-only disk still serves hits.
+                os.utime(folder)
+        return entry
+
+    def commit(self, key: Key, source: Path) -> Entry:
+        """Moves a scratch folder of files into the cache, in place of any entry of that key."""
+        target = self.folder / key.digest
+        with explained("cache", target):
+            files = sorted(source.iterdir())
+            for file in files:
+                sync(file)
+            checksums = {file.name: file_digest(file) for file in files}
+            manifest = Manifest(key, checksums, sum(file.stat().st_size for file in files))
+            write_file(source / MANIFEST, msgspec.json.encode(manifest))
+            self.remove(key.digest)
+            publish(source, target)
+            return Entry(target, manifest, target.stat().st_mtime)
+
+    def remove(self, digest: str) -> None:
+        # Renamed first, so that nobody sees half an entry.
+        doomed = self.folder / (uuid.uuid4().hex + PARTIAL)
+        with contextlib.suppress(OSError):
+            (self.folder / digest).rename(doomed)
+            shutil.rmtree(doomed)
+
+    def digests(self) -> list[str]:
+        return sorted(folder.name for folder in self.folder.glob("*") if folder.suffix != PARTIAL)
+
+    def entries(self) -> list[Entry]:
+        return [entry for digest in self.digests() if (entry := _read(self.folder / digest))]
+
+    def prune(self, max_size: int, in_use: Collection[str]) -> list[Entry]:
+        victims = least_recently_used(self.entries(), max_size, in_use)
+        for entry in victims:
+            self.remove(entry.digest)
+        return victims
+
+
+def least_recently_used(entries: list[Entry], max_size: int, in_use: Collection[str]) -> list[Entry]:
+    """The entries to drop in order to get down to `max_size`, as far as those in use allow."""
+    excess = sum(entry.manifest.size for entry in entries) - max_size
+    victims = []
+    for entry in sorted(entries, key=lambda entry: entry.last_used):
+        if excess > 0 and entry.digest not in in_use:
+            victims.append(entry)
+            excess -= entry.manifest.size
+    return victims
+
+
+def differences(old: dict[str, str], new: dict[str, str]) -> list[str]:
+    """Words for each ingredient that differs. Long values are digests or profiles, and are not quoted."""
+    words = []
+    for name in sorted(old.keys() | new.keys()):
+        before, now = old.get(name, "none"), new.get(name, "none")
+        if before != now:
+            words.append(f"{name} was {before}, is {now}" if max(len(before), len(now)) < 60 else f"{name} changed")
+    return words
+
+
+def explain_miss(key: Key, cached: Iterable[Key]) -> Miss:
+    graph = key.ingredients.get("graph")
+    relatives = [other for other in cached if other.kind == key.kind and other.ingredients.get("graph") == graph]
+    if not relatives:
+        return Miss("absent", "this graph is not in the cache")
+    return Miss("changed", "; ".join(min((differences(k.ingredients, key.ingredients) for k in relatives), key=len)))
+
+
+def _read(folder: Path) -> Entry | None:
+    try:
+        manifest = msgspec.json.decode((folder / MANIFEST).read_bytes(), type=Manifest)
+        return Entry(folder, manifest, folder.stat().st_mtime) if manifest.key.digest == folder.name else None
+    except (OSError, ValueError, msgspec.DecodeError):
+        return None
+
+
+def _damage(entry: Entry) -> str | None:
+    for name, checksum in entry.manifest.checksums.items():
+        try:
+            if file_digest(entry.folder / name) != checksum:
+                return f"{name} fails its checksum"
+        except OSError as error:
+            return f"{name}: {error.strerror}"
+    return None

@@ -1,0 +1,72 @@
+"""Writes that survive a power cut whole or not at all. Every write of the store goes through here."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+
+from edged.errors import StoreError
+
+PARTIAL = ".partial"
+
+
+@contextlib.contextmanager
+def explained(action: str, path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise StoreError(f"cannot {action} {path}: {error.strerror or error}") from error
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def write_all(descriptor: int, data: bytes) -> None:
+    view = memoryview(data)
+    while view:
+        view = view[os.write(descriptor, view) :]
+
+
+def publish(source: Path, target: Path) -> None:
+    """Gives a finished file, or a folder of synced files, its final name."""
+    sync(source)
+    source.replace(target)
+    sync(target.parent)
+
+
+def write_file(path: Path, data: bytes) -> None:
+    partial = path.with_name(uuid.uuid4().hex + PARTIAL)
+    with explained("write", path):
+        try:
+            with partial.open("wb", buffering=0) as file:
+                write_all(file.fileno(), data)
+            publish(partial, path)
+        finally:
+            partial.unlink(missing_ok=True)
+
+
+def remove_file(path: Path) -> None:
+    with explained("remove", path):
+        path.unlink(missing_ok=True)
+        sync(path.parent)
+
+
+def file_digest(path: Path) -> str:
+    digest, buffer = hashlib.sha256(), bytearray(1 << 20)
+    with path.open("rb", buffering=0) as file:
+        while count := file.readinto(buffer):
+            digest.update(memoryview(buffer)[:count])
+    return digest.hexdigest()
+
+
+def text_digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()

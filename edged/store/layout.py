@@ -1,0 +1,91 @@
+"""The state folder: its parts, its format version and its lock."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from edged.errors import StoreError
+from edged.store.blobs import Blobs
+from edged.store.cache import Cache
+from edged.store.durable import PARTIAL, explained, sync, write_file
+from edged.store.notes import Notes
+from edged.store.registry import Registry
+
+FORMAT = 1
+
+
+class Store:
+    """Making one touches nothing. Its owner holds `owned()`; the owner's jobs just use it."""
+
+    def __init__(self, root: Path) -> None:
+        self.root = root.absolute()
+        self.blobs = Blobs(self.root / "blobs")
+        self.registry = Registry(self.root / "models")
+        self.cache = Cache(self.root / "cache")
+        self.notes = Notes(self.root / "notes")
+        self._scratch = self.root / "scratch"
+
+    @contextlib.contextmanager
+    def owned(self) -> Iterator[Store]:
+        """Locks the folder, creates what is missing and clears what an interrupted run left."""
+        with explained("open the state folder", self.root):
+            self.root.mkdir(mode=0o700, parents=True, exist_ok=True)
+            lock = os.open(self.root, os.O_RDONLY)
+        try:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise StoreError(
+                    f"another edged is using {self.root}; stop it, load the model through it, or choose another "
+                    "--state-dir"
+                ) from None
+            self._set_up()
+            yield self
+        finally:
+            os.close(lock)
+
+    @contextlib.contextmanager
+    def scratch(self) -> Iterator[Path]:
+        """A folder on the cache's disk, removed afterwards unless it was committed."""
+        with explained("write to", self._scratch):
+            folder = Path(tempfile.mkdtemp(dir=self._scratch))
+        try:
+            yield folder
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
+
+    def _set_up(self) -> None:
+        stamp = self.root / "format"
+        parts = [self.blobs.folder, self.registry.folder, self.cache.folder, self.notes.folder]
+        with explained("set up the state folder", self.root):
+            if stamp.exists():
+                _check_format(stamp)
+            elif any(path.exists() for path in [*parts, self._scratch]):
+                raise StoreError(f"{self.root} is in use, but not as a state folder: it has no file {stamp.name!r}")
+            else:
+                write_file(stamp, b"%d\n" % FORMAT)
+                sync(self.root.parent)
+            for folder in [*parts, self._scratch]:
+                if not folder.is_dir():
+                    folder.mkdir()
+                    sync(self.root)
+        for leftover in [*self._scratch.iterdir(), *(path for part in parts for path in part.glob("*" + PARTIAL))]:
+            shutil.rmtree(leftover, ignore_errors=True)
+            with contextlib.suppress(OSError):
+                leftover.unlink()
+
+
+def _check_format(stamp: Path) -> None:
+    text = stamp.read_bytes().strip()
+    if not text.isdigit():
+        raise StoreError(f"{stamp} should hold the store's format version, but holds {text[:20]!r}")
+    if int(text) > FORMAT:
+        raise StoreError(
+            f"{stamp.parent} has store format {int(text)}, and this edged reads up to {FORMAT}; upgrade edged"
+        )

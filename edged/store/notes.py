@@ -1,0 +1,32 @@
+"""Small remembered facts. Losing one costs time, never an answer."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+
+from edged.store.durable import remove_file, text_digest, write_file
+
+T = TypeVar("T")
+
+
+class Notes:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def read(self, topic: str, kind: type[T]) -> T | None:
+        try:
+            return msgspec.json.decode(self._path(topic).read_bytes(), type=kind)
+        except (OSError, ValueError, msgspec.DecodeError):
+            return None
+
+    def write(self, topic: str, value: object) -> None:
+        write_file(self._path(topic), msgspec.json.encode(value))
+
+    def forget(self, topic: str) -> None:
+        remove_file(self._path(topic))
+
+    def _path(self, topic: str) -> Path:
+        return self.folder / f"{text_digest(topic)}.json"

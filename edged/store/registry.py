@@ -1,0 +1,54 @@
+"""The loaded models: one file each, so that damage to one leaves the others."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct
+
+from edged.plan import LoadOptions, Shape
+from edged.store.durable import remove_file, text_digest, write_file
+
+
+class Record(Struct, frozen=True, kw_only=True):
+    """All that is needed to bring a model back. Files are digests of blobs."""
+
+    name: str
+    model: str
+    external: dict[str, str] = {}
+    samples: list[str] = []
+    options: LoadOptions = LoadOptions()
+    # Shapes of requests that missed the profile, and that it was widened to hold.
+    seen_shapes: list[dict[str, Shape]] = []
+    # Whether the settings, and not `edgectl load`, asked for it.
+    declared: bool = False
+    set_aside: str | None = None
+
+    @property
+    def blobs(self) -> set[str]:
+        return {self.model, *self.external.values(), *self.samples}
+
+
+class Registry:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def read(self) -> tuple[list[Record], list[Path]]:
+        """The records, oldest first, and the files that cannot be read as one."""
+        records, damaged = [], []
+        for path in sorted(self.folder.glob("*.json"), key=lambda path: path.stat().st_mtime):
+            try:
+                records.append(msgspec.json.decode(path.read_bytes(), type=Record))
+            except (OSError, ValueError, msgspec.DecodeError):
+                damaged.append(path)
+        return records, damaged
+
+    def write(self, record: Record) -> None:
+        write_file(self._path(record.name), msgspec.json.encode(record))
+
+    def remove(self, name: str) -> None:
+        remove_file(self._path(name))
+
+    def _path(self, name: str) -> Path:
+        return self.folder / f"{text_digest(name)}.json"

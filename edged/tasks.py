@@ -1,0 +1,168 @@
+"""What the supervisor asks of a job, and what a job reports back. Paths are absolute."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from msgspec import Raw, Struct
+
+from edged.plan import Plan, Profile, Repair, RuntimeOptions, Shape, Signature
+
+# Files in the folder of a prepared model, and in the cache entry of an engine.
+MODEL_FILE = "model.onnx"
+ENGINE_FILE = "engine.plan"
+
+
+class Source(Struct, frozen=True):
+    """A user's model. `external` maps each location named in it to the file that was sent for it, if any."""
+
+    model: str
+    external: dict[str, str] = {}
+
+
+class GraphLimits(Struct, frozen=True):
+    nodes: int = 200_000
+    nesting: int = 16
+
+
+class ProbeTask(Struct, tag="probe", kw_only=True):
+    """Finds what this machine can do. The result is `Device`."""
+
+    providers: list[str]
+    runtime: RuntimeOptions
+
+
+class Device(Struct, frozen=True, kw_only=True):
+    # Every fact that an engine is tied to, by a name fit for a message. Empty where TensorRT is missing.
+    toolchain: dict[str, str]
+    # Why engines cannot be built, and why they cannot be run; None where they can.
+    cannot_build: str | None
+    cannot_run: str | None
+    # For each fallback provider asked about: None if a real inference worked on it, else why not.
+    providers: dict[str, str | None]
+
+
+class PrepareTask(Struct, tag="prepare", kw_only=True):
+    """Repairs a model and runs it on the CPU. Fills `folder` with MODEL_FILE and the trials; gives `Prepared`."""
+
+    source: Source
+    folder: str
+    samples: list[str] = []
+    shapes: Profile = {}
+    # Input shapes of requests that missed an earlier profile. The new one should hold them.
+    seen_shapes: list[dict[str, Shape]] = []
+    # Where set, check that rows are independent, and let the profile reach this batch size.
+    max_batch: int | None = None
+    limits: GraphLimits = GraphLimits()
+    runtime: RuntimeOptions = RuntimeOptions()
+
+
+class Trial(Struct, frozen=True):
+    """Inputs that ran on the CPU, and the reference outputs: names of `tensorfile` files in the prepared folder."""
+
+    inputs: str
+    outputs: str
+    origin: Literal["sample", "min", "opt", "max"]
+
+
+class Prepared(Struct, frozen=True, kw_only=True):
+    """MODEL_FILE is sorted, and each of its nodes has a name of its own."""
+
+    signature: Signature
+    repairs: list[Repair]
+    # Dynamic inputs only.
+    profile: Profile
+    profile_source: Literal["static", "shape", "sample", "default", "traffic"]
+    # Empty where no inputs could be made to run. Else the first is a typical request.
+    trials: list[Trial]
+    # Why only a sample can prove this model; None if the trials can.
+    needs_sample: str | None
+    weight_bytes: int
+    # Whether the shapes of the inputs alone decide the shapes of the outputs.
+    shapes_follow_inputs: bool
+    # Why requests may not be joined into batches, where `max_batch` was asked for.
+    unbatchable: str | None = None
+
+
+class RepairTask(Struct, tag="repair", kw_only=True):
+    """Writes a portable, standard ONNX file. The result is `list[Repair]`."""
+
+    source: Source
+    output: str
+    limits: GraphLimits = GraphLimits()
+
+
+class CompileTask(Struct, tag="compile", kw_only=True):
+    """Partitions a prepared model and puts its engines in the cache. The result is `Plan | None`.
+
+    Each risky step is entered in the ledger first. If the job dies, the supervisor enters why and starts it again,
+    and it replays to where it was. None asks for the same, to go on in a process with a clean heap.
+    """
+
+    state_dir: str
+    ledger: str
+    prepared_folder: str
+    prepared: Prepared
+    # Receives every segment's `model_file`.
+    folder: str
+    toolchain: dict[str, str]
+    has_gpu: bool
+    precision: Literal["fp32", "fp16"]
+    memory_limit: int
+    optimization_level: int = 3
+    build: bool = True
+    # Predict for this JetPack instead of asking the parser. Implies that nothing is built.
+    target: str | None = None
+    runtime: RuntimeOptions = RuntimeOptions()
+
+
+class VerifyTask(Struct, tag="verify", kw_only=True):
+    """Compares a candidate with the stored reference outputs. The result is `Verdict`."""
+
+    prepared_folder: str
+    prepared: Prepared
+    # Runs the fallback segments, and is the yardstick for speed.
+    provider: str
+    # None checks the whole model on `provider`.
+    plan: Plan | None = None
+    # False runs each engine's `model_file` on the CPU instead, which checks the cut alone.
+    use_engines: bool = True
+    runtime: RuntimeOptions = RuntimeOptions()
+
+
+Task = ProbeTask | PrepareTask | RepairTask | CompileTask | VerifyTask
+
+
+class Progress(Struct, tag="progress"):
+    """Shown to users. Like every event, it also tells the supervisor that the job has not stalled."""
+
+    phase: str
+    fraction: float | None = None
+
+
+class Alive(Struct, tag="alive"):
+    """Progress with nothing to show."""
+
+
+class Lookup(Struct, tag="lookup"):
+    """An engine was looked up in the cache. `miss` is None for a hit."""
+
+    key: str
+    miss: Literal["absent", "changed", "damaged"] | None = None
+    detail: str = ""
+
+
+class EngineBuilt(Struct, tag="built"):
+    key: str
+
+
+class Done(Struct, tag="done"):
+    result: Raw
+
+
+class Failed(Struct, tag="failed"):
+    code: str
+    message: str
+
+
+Event = Progress | Alive | Lookup | EngineBuilt | Done | Failed

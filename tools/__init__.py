@@ -1,0 +1,1 @@
+"""Development tools: the demo, benchmarks and the conformance run."""
