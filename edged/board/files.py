@@ -1,0 +1,15 @@
+"""Reading the small files in which the kernel and JetPack state facts."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+
+def read_fact(path: Path) -> str:
+    """The file's text without padding; empty if it is absent or cannot be read just now."""
+    try:
+        # A sensor that is powered down answers EAGAIN, which Python turns into a result of None.
+        content = path.read_bytes() or b""
+    except OSError:
+        return ""
+    return content.decode(errors="replace").strip("\0 \t\r\n")
