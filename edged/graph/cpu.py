@@ -1,0 +1,93 @@
+"""Runs graphs on onnxruntime's CPU provider, which is the reference for every answer."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from onnx import ModelProto
+
+from edged.errors import EdgedError, OutOfMemory
+from edged.graph.walk import all_tensors, bodies
+from edged.graph.weights import extent, inlined, is_external, point_at
+from edged.tensorfile import Array
+
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+import onnxruntime
+
+VERSION: str = onnxruntime.__version__
+_TAKES_WEIGHTS_FOLDER = tuple(map(int, VERSION.split(".")[:2])) >= (1, 23)
+_FATAL_ONLY = 4
+_NOISE = re.compile(
+    r"\[ONNXRuntimeError\] : \d+ : \w+ : |Load model from \S+ failed:|This is an invalid model\. "
+    r"|\S+\.(?:cc|h|cpp):\d+ (?:(?:[\w:<>,*& ]+? )?[\w:<>~]+\(.*?\)(?: const)?(?: \[with .*?\])? |[A-Z]\w+ )?"
+)
+
+
+class CpuError(EdgedError):
+    """onnxruntime would not open a graph, or failed on its inputs. The message is its own, less the C++ detail."""
+
+
+class CpuSession:
+    """`model` is a file, or a graph whose external tensors have absolute locations."""
+
+    def __init__(self, model: ModelProto | Path, *, threads: int = 1, optimize: bool = True) -> None:
+        options = onnxruntime.SessionOptions()
+        options.log_severity_level = _FATAL_ONLY
+        options.intra_op_num_threads = threads
+        # These sessions run a few times at most, and under a memory limit.
+        options.enable_cpu_mem_arena = False
+        options.enable_mem_pattern = False
+        options.add_session_config_entry("session.disable_prepacking", "1")
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        # The level above EXTENDED only changes layouts, at the price of another copy of the weights.
+        levels = onnxruntime.GraphOptimizationLevel
+        options.graph_optimization_level = levels.ORT_ENABLE_EXTENDED if optimize else levels.ORT_DISABLE_ALL
+        source = str(model) if isinstance(model, Path) else _serialized(model, options)
+        with _translated():
+            self._session = onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
+        self._session.disable_fallback()
+
+    def run(self, inputs: Mapping[str, Array], outputs: Sequence[str] | None = None) -> dict[str, Any]:
+        """The named outputs, else all. Sequences come as lists and maps as dicts."""
+        names = [value.name for value in self._session.get_outputs()] if outputs is None else list(outputs)
+        with _translated():
+            values = self._session.run(names, dict(inputs))
+        return dict(zip(names, values, strict=bool(names)))
+
+
+@contextmanager
+def _translated() -> Iterator[None]:
+    try:
+        yield
+    except MemoryError:
+        raise
+    except Exception as error:  # onnxruntime's exceptions have no base of their own.
+        message = " ".join(_NOISE.sub("", str(error)).split())
+        if "bad_alloc" in message or "Failed to allocate memory" in message:
+            raise OutOfMemory(f"onnxruntime could not allocate memory: {message}") from error
+        raise CpuError(message) from error
+
+
+def _serialized(model: ModelProto, options: Any) -> bytes:
+    files = {extent(tensor)[0] for tensor in filter(is_external, all_tensors(model.graph))}
+    if not files:
+        return model.SerializeToString()
+    copy = ModelProto()
+    copy.CopyFrom(model)
+    if _TAKES_WEIGHTS_FOLDER:
+        folder = os.path.commonpath([file.parent for file in files])
+        options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
+        for tensor in filter(is_external, all_tensors(copy.graph)):
+            file, offset, length = extent(tensor)
+            point_at(tensor, file.relative_to(folder), offset, length)
+    else:
+        # Older versions follow absolute locations, except inside bodies.
+        for body in (body for node in copy.graph.node for body in bodies(node)):
+            for tensor in filter(is_external, all_tensors(body)):
+                tensor.CopyFrom(inlined(tensor))
+    return copy.SerializeToString()
