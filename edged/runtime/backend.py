@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
-from edged.errors import EdgedError
+from edged.errors import EdgedError, InferenceFailed
+from edged.plan import Shape
 from edged.tensorfile import Array
+from edged.text import shape_text
 
 
 class OutOfProfile(EdgedError):
@@ -44,8 +46,20 @@ class Backend(Protocol):
     def bind(self, inputs: Mapping[str, Array], outputs: Mapping[str, Array]) -> BoundCall:
         """The arrays are numeric and outlive the call; `outputs` have the shapes that a `run` just gave."""
 
+    def time_segments(self, inputs: Mapping[str, Array]) -> list[float]:
+        """The seconds that each segment took in one run, with its copies. A whole model is one segment."""
+
     def interrupt(self) -> None:
-        """Asks the run in progress, if any, to end early with an error. Safe beside another call."""
+        """Asks the run in progress, if any, to end early with InferenceFailed. Safe beside another call."""
 
     def close(self) -> None:
         """Returns all memory. Bound calls are closed first by their owner."""
+
+
+def check_fits(name: str, shape: Shape, dtype: object, bound: Array) -> None:
+    """Refuses an output that numpy would broadcast or cast into the array bound for it."""
+    if shape != bound.shape or dtype != bound.dtype:
+        raise InferenceFailed(
+            f"output {name!r} is now {dtype} {shape_text(shape)}, but was bound as {bound.dtype} "
+            f"{shape_text(bound.shape)}; use `infer` where shapes depend on the data"
+        )

@@ -1,0 +1,105 @@
+"""A whole model on one onnxruntime provider."""
+
+from __future__ import annotations
+
+import json
+import tempfile
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from edged.plan import RuntimeOptions
+from edged.runtime.backend import Backend, BoundCall, check_fits
+from edged.runtime.providers import CPU, short_name
+from edged.runtime.session import Session
+from edged.tensorfile import Array
+
+_KERNEL_EVENT = "_kernel_time"
+_COPIES = ("MemcpyToHost", "MemcpyFromHost")
+
+
+def open_fallback(model_file: str | Path, provider: str, options: RuntimeOptions) -> Backend:
+    """Raises DeviceFault if the provider is missing or does not start, InvalidModel if the CPU refuses the model."""
+    return _Fallback(model_file, provider, options)
+
+
+class Placement(NamedTuple):
+    """Names of the nodes that ran, after onnxruntime's optimiser."""
+
+    on_provider: list[str]
+    on_cpu: list[str]
+
+
+def placement(model_file: str | Path, provider: str, options: RuntimeOptions, inputs: Mapping[str, Array]) -> Placement:
+    """Opens the model and runs it once, to learn which nodes the provider silently left to the CPU."""
+    with tempfile.TemporaryDirectory(prefix="edged-") as folder:
+        session = Session(model_file, provider, options, profile_into=Path(folder))
+        try:
+            session.run(inputs, [output.name for output in session.inner.get_outputs()])
+            # Older versions write node names into this file without escaping them.
+            text = Path(session.inner.end_profiling()).read_text(errors="replace")
+        finally:
+            session.close()
+    ran = {
+        event["name"].removesuffix(_KERNEL_EVENT): short_name(event["args"]["provider"]) == session.name
+        for event in map(_event, text.splitlines())
+        if event.get("name", "").endswith(_KERNEL_EVENT) and event["args"]["op_name"] not in _COPIES
+    }
+    return Placement([node for node in ran if ran[node]], [node for node in ran if not ran[node]])
+
+
+def _event(line: str) -> Any:
+    try:
+        return json.loads(line.rstrip(","))
+    except ValueError:
+        return {}
+
+
+class _Fallback(Session):
+    def bind(self, inputs: Mapping[str, Array], outputs: Mapping[str, Array]) -> BoundCall:
+        return _Bound(self, inputs, outputs)
+
+    def time_segments(self, inputs: Mapping[str, Array]) -> list[float]:
+        outputs = [output.name for output in self.inner.get_outputs()]
+        start = time.perf_counter()
+        self.run(inputs, outputs)
+        return [time.perf_counter() - start]
+
+
+class _Bound:
+    def __init__(self, session: Session, inputs: Mapping[str, Array], outputs: Mapping[str, Array]) -> None:
+        self._session = session
+        self._inputs = dict(inputs)
+        self._outputs = dict(outputs)
+        self._binding = session.inner.io_binding()
+        self._direct = False
+
+    def run(self) -> None:
+        if self._direct:
+            self._session.run_bound(self._binding)
+        else:
+            self._bind_and_run()
+
+    def close(self) -> None:
+        self._binding = None
+        self._inputs = self._outputs = {}
+
+    def _bind_and_run(self) -> None:
+        """Other providers copy an input when it is bound, and so come this way each time."""
+        try:
+            for bind, arrays in ((self._binding.bind_input, self._inputs), (self._binding.bind_output, self._outputs)):
+                for name, array in arrays.items():
+                    bind(name, "cpu", 0, array.dtype.type, array.shape, array.ctypes.data)
+        except Exception as error:
+            raise self._session.failure(error) from None
+        self._session.run_bound(self._binding)
+        in_place = True
+        # An output that is also an input, for one, is handed back and not written where it was bound.
+        for (name, array), value in zip(self._outputs.items(), self._binding.get_outputs(), strict=True):
+            if not array.size or value.data_ptr() != array.ctypes.data:
+                result = value.numpy()
+                check_fits(name, result.shape, result.dtype, array)
+                array[...] = result
+                in_place = False
+        self._direct = in_place and self._session.name == CPU

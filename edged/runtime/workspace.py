@@ -1,0 +1,54 @@
+"""Holds the tensors of one run of a plan, by name."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any, Protocol
+
+from edged.runtime.backend import check_fits
+from edged.tensorfile import Array
+
+
+class Stage(Protocol):
+    """A segment, opened. It takes its inputs from the plan's workspace and leaves its outputs there."""
+
+    def run(self) -> None: ...
+
+    def interrupt(self) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class Workspace:
+    """All that a plan needs while no engine runs. `DeviceWorkspace` adds the GPU."""
+
+    def __init__(self) -> None:
+        self.host: dict[str, Any] = {}
+
+    @contextmanager
+    def active(self, inputs: Mapping[str, Array]) -> Iterator[None]:
+        """Surrounds every use of the workspace and its stages. No work is left in progress afterwards."""
+        self.host = dict(inputs)
+        try:
+            yield
+        finally:
+            self.host = {}
+
+    def fetch(self, names: Iterable[str]) -> dict[str, Any]:
+        """The named values in host memory, complete, and with the types that the plan gives them."""
+        return {name: self.host[name] for name in names}
+
+    def fetch_into(self, arrays: Mapping[str, Array]) -> None:
+        for name, value in self.fetch(arrays).items():
+            check_fits(name, value.shape, value.dtype, arrays[name])
+            arrays[name][...] = value
+
+    def pinned(self, arrays: Iterable[Array]) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def synchronize(self) -> None:
+        """Waits for the work that stages have queued."""
+
+    def close(self) -> None:
+        """Returns the memory, once the stages are closed."""
