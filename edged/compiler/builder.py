@@ -1,0 +1,215 @@
+"""Builds one engine from one ONNX file."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+import tempfile
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import Any, NoReturn
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+from onnx import GraphProto
+
+from edged.compiler.library import Library, load_library, tells_of_shortage
+from edged.compiler.parsing import Parsed, parse, shortened
+from edged.compiler.progress import OnProgress, Phases
+from edged.errors import EdgedError, JobFailed, OutOfMemory
+from edged.graph.precision import is_quantized, save_as_fp16
+from edged.graph.weights import open_model
+from edged.plan import Precision, Profile
+from edged.store.durable import explained, write_file
+
+# Raise it when a change here or in the FP16 conversion makes different engines of the same ingredients.
+_RECIPE = 1
+_DEVICE_FAILURE = re.compile(r"Cuda (Runtime|Driver) \(|illegal memory access|CUDA initialization failure")
+
+
+class BuildSettings(Struct, frozen=True, kw_only=True):
+    # The shapes of dynamic inputs.
+    profile: Profile = {}
+    # The values of small integer inputs, flattened. Used for those that TensorRT takes as shape tensors.
+    value_ranges: Profile = {}
+    # Q/DQ nodes are built as INT8 whatever this says; "fp16" lets the layers between them be FP16.
+    precision: Precision = "fp32"
+    fp32_nodes: Collection[str] = ()
+    optimization_level: int = 3
+    memory_budget: int = 2 << 30
+    # How much of the budget one layer may use as scratch space.
+    workspace_share: float = 0.5
+    # Read if it exists, and replaced after a build, by the versions that time kernels.
+    timing_cache: Path | None = None
+
+
+class Refused(EdgedError):
+    """TensorRT cannot build this graph, however much memory it has. `suspects` are the nodes that it named."""
+
+    def __init__(self, message: str, suspects: Collection[str] = ()) -> None:
+        super().__init__(message)
+        self.suspects = list(suspects)
+
+
+def ever_cheaper(settings: BuildSettings) -> list[BuildSettings]:
+    """`settings`, then those to try after a shortage. Lower levels try fewer kernels, and so load fewer."""
+    cheaper = [(level, share) for level, share in ((2, 0.25), (0, 0.125)) if level < settings.optimization_level]
+    return [settings, *(replace(settings, optimization_level=level, workspace_share=share) for level, share in cheaper)]
+
+
+def key_ingredients(settings: BuildSettings) -> dict[str, str]:
+    """What an engine depends on besides its graph and the toolchain. Memory limits only change which kernels win."""
+    pinned = sorted(settings.fp32_nodes) if settings.precision == "fp16" else []
+    return {
+        "builder recipe": str(_RECIPE),
+        "precision": settings.precision,
+        "nodes kept in FP32": msgspec.json.encode(pinned).decode(),
+        "shape profile": msgspec.json.encode(sorted(settings.profile.items())).decode(),
+        "shape values": msgspec.json.encode(sorted(settings.value_ranges.items())).decode(),
+        "optimization level": str(settings.optimization_level),
+    }
+
+
+def pool_limits(settings: BuildSettings) -> tuple[int, int]:
+    """WORKSPACE and TACTIC_DRAM. TensorRT ignores a value for the latter that is no power of two."""
+    budget = max(settings.memory_budget, 16 << 20)
+    return int(budget * settings.workspace_share), 1 << (budget.bit_length() - 1)
+
+
+def build_engine(model_file: Path, engine_file: Path, settings: BuildSettings, on_progress: OnProgress) -> Profile:
+    """Builds a file from `save_model`, and returns the `value_ranges` of the inputs that became shape tensors.
+
+    Raises Refused, OutOfMemory for a shortage, or JobFailed if the device failed and this process is of no more use.
+    """
+    library, phases = load_library(), Phases(on_progress)
+    library.log.listener = phases.alive
+    try:
+        with _in_precision(library, model_file, settings, engine_file.parent) as file:
+            return _build(library, file, engine_file, settings, phases)
+    except MemoryError as error:
+        raise OutOfMemory("TensorRT's builder could not allocate memory") from error
+    finally:
+        library.log.listener = None
+
+
+def float_layers(network: Any, graph: GraphProto, nodes: Collection[str]) -> list[Any]:
+    """The floating-point layers that the parser made of these nodes.
+
+    It adds layers node by node, and names the tensors that a node's last layers give after the node's outputs.
+    """
+    producers = {output: node.name for node in graph.node for output in node.output}
+    chosen, pending = [], []
+    for layer in map(network.get_layer, range(network.num_layers)):
+        outputs = [layer.get_output(index) for index in range(layer.num_outputs)]
+        if outputs and all(tensor.dtype.name == "FLOAT" and not tensor.is_shape_tensor for tensor in outputs):
+            pending.append(layer)
+        if owner := next((producers[tensor.name] for tensor in outputs if tensor.name in producers), None):
+            chosen += pending if owner in nodes else []
+            pending = []
+    return chosen
+
+
+@contextlib.contextmanager
+def _in_precision(library: Library, model_file: Path, settings: BuildSettings, scratch: Path) -> Iterator[Path]:
+    if settings.precision != "fp16" or library.has_precision_flags:
+        yield model_file
+        return
+    # Not in /tmp, which may be memory.
+    with explained("write to", scratch), tempfile.TemporaryDirectory(dir=scratch) as folder:
+        converted = Path(folder) / model_file.name
+        save_as_fp16(open_model(model_file), converted, settings.fp32_nodes)
+        yield converted
+
+
+def _build(library: Library, model_file: Path, engine_file: Path, settings: BuildSettings, phases: Phases) -> Profile:
+    graph = open_model(model_file).graph
+    parsed = parse(library, library.create_builder(), model_file, graph)
+    if parsed.refusals:
+        raise Refused(str(parsed.refusals), parsed.refusals.nodes)
+    config = _configure(library, parsed, graph, settings)
+    shape_values = _add_profile(library, parsed, config, settings)
+    timing_cache = _attach_timing_cache(config, settings.timing_cache) if library.uses_timing_cache else None
+    _monitor = library.progress_monitor(config, phases)
+    engine = parsed.builder.build_serialized_network(parsed.network, config)
+    if engine is None:
+        _fail(library, graph)
+    with explained("write", engine_file), engine_file.open("wb") as file:
+        file.write(engine)
+    if timing_cache is not None and settings.timing_cache:
+        write_file(settings.timing_cache, bytes(config.get_timing_cache().serialize()))
+    return shape_values
+
+
+def _configure(library: Library, parsed: Parsed, graph: GraphProto, settings: BuildSettings) -> Any:
+    config = parsed.builder.create_builder_config()
+    config.builder_optimization_level = settings.optimization_level
+    # Each further stream needs activation memory of its own.
+    config.max_aux_streams = 0
+    workspace, tactics = pool_limits(settings)
+    config.set_memory_pool_limit(library.trt.MemoryPoolType.WORKSPACE, workspace)
+    config.set_memory_pool_limit(library.trt.MemoryPoolType.TACTIC_DRAM, tactics)
+    if library.has_precision_flags:
+        fp16 = settings.precision == "fp16"
+        pinned = float_layers(parsed.network, graph, set(settings.fp32_nodes)) if fp16 else []
+        library.allow_precisions(config, fp16=fp16, int8=is_quantized(graph), fp32_layers=pinned)
+    return config
+
+
+def _add_profile(library: Library, parsed: Parsed, config: Any, settings: BuildSettings) -> Profile:
+    profile = parsed.builder.create_optimization_profile()
+    shape_values, needed = {}, False
+    for tensor in map(parsed.network.get_input, range(parsed.network.num_inputs)):
+        if tensor.is_shape_tensor:
+            ranges, what, set_range = settings.value_ranges, "values, which decide shapes,", profile.set_shape_input
+        elif -1 in tuple(tensor.shape):
+            ranges, what, set_range = settings.profile, "shape", profile.set_shape
+        else:
+            continue
+        if (span := ranges.get(tensor.name)) is None:
+            raise Refused(f"TensorRT needs a range for the {what} of the input {tensor.name!r}, and none is known")
+        try:
+            set_range(tensor.name, list(span.min), list(span.opt), list(span.max))
+        except (RuntimeError, ValueError, TypeError) as error:
+            words = shortened(library.log.take_errors() or str(error))
+            raise Refused(f"TensorRT refuses the range of the input {tensor.name!r}: {words}") from error
+        needed = True
+        if tensor.is_shape_tensor:
+            shape_values[tensor.name] = span
+    if needed:
+        config.add_optimization_profile(profile)
+    return shape_values
+
+
+def _attach_timing_cache(config: Any, path: Path | None) -> Any:
+    """The config does not keep the result alive."""
+    if path is None:
+        return None
+    stored = b""
+    with contextlib.suppress(OSError):
+        stored = path.read_bytes()
+    # A cache from another device or version is rejected, and then begun afresh.
+    for content in (stored, b""):
+        cache = config.create_timing_cache(content)
+        if cache is not None and config.set_timing_cache(cache, False):
+            return cache
+    return None
+
+
+def _fail(library: Library, graph: GraphProto) -> NoReturn:
+    skipped = library.log.skipped_for_memory
+    raise build_failure(library.log.take_errors(), skipped, [node.name for node in graph.node])
+
+
+def build_failure(errors: str, skipped_for_memory: str | None, nodes: Collection[str]) -> EdgedError:
+    """Short of memory, TensorRT skips kernels and then says that it has none, just as for an unsupported layer."""
+    words = shortened(errors) or "it gave no reason"
+    if tells_of_shortage(errors):
+        return OutOfMemory(f"TensorRT's builder ran out of memory: {words}")
+    if skipped_for_memory and "Could not find any implementation" in errors:
+        return OutOfMemory(f"TensorRT's builder ran out of memory: {shortened(skipped_for_memory)}")
+    if _DEVICE_FAILURE.search(errors):
+        return JobFailed(f"the GPU failed during a build: {words}")
+    named = [name for name in nodes if name and name in errors]
+    suspects = [name for name in named if re.search(rf"(?<![\w/.]){re.escape(name)}(?![\w/])", errors)]
+    return Refused(f"TensorRT cannot build it: {words}", suspects)

@@ -1,0 +1,179 @@
+"""Which nodes FP16 would break, and the FP16 form of a graph for builders that have no FP16 flag."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Iterator, Mapping
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+import onnx
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
+
+from edged.graph.walk import all_graphs, all_nodes, bodies, reads
+from edged.graph.weights import chunks, is_external, point_at, save_model, to_array
+from edged.tensorfile import Array
+
+# Magnitudes are seen on a few inputs only, so leave room for others.
+_LARGEST = float(np.finfo(np.float16).max) / 4
+_SMALLEST = float(np.finfo(np.float16).smallest_normal)
+# These sum the squares of their input, out of sight.
+_SQUARING = {"ReduceL2", "LpNormalization", "MeanVarianceNormalization", "LRN"}
+# A constant with more elements than this holds weights, and not sizes or scales.
+_MOST_SIZES = 8
+
+
+def is_quantized(graph: GraphProto) -> bool:
+    return any(node.op_type in ("QuantizeLinear", "DequantizeLinear") for node in all_nodes(graph))
+
+
+def largest_magnitude(array: Array) -> float:
+    """Of the finite values: FP16 has infinities too."""
+    return float(np.max(np.abs(array), initial=0, where=np.isfinite(array)))
+
+
+def overflowing_nodes(graph: GraphProto, magnitudes: Mapping[str, float]) -> list[str]:
+    """The nodes that read or write a tensor too large for FP16, or so small that it would vanish.
+
+    `magnitudes` holds the `largest_magnitude` seen in each floating-point tensor. Initializers are measured here.
+    """
+    peaks = {
+        tensor.name: max(map(largest_magnitude, _pieces(tensor)), default=0)
+        for tensor in graph.initializer
+        if tensor.data_type == TensorProto.FLOAT and tensor.name not in magnitudes
+    } | dict(magnitudes)
+
+    def unfit(node: NodeProto) -> bool:
+        largest = math.sqrt(_LARGEST) if node.op_type in _SQUARING else _LARGEST
+        seen = (peaks.get(name, 0) for name in [*reads(node), *node.output])
+        return any(peak > largest or 0 < peak < _SMALLEST for peak in seen)
+
+    return [node.name for node in graph.node if unfit(node)]
+
+
+def save_as_fp16(model: ModelProto, path: Path, fp32_nodes: Collection[str] = ()) -> None:
+    """Writes the model with its arithmetic and weights in FP16. Inputs and outputs keep their types.
+
+    Q/DQ graphs stay as they are: a Cast beside a DequantizeLinear would keep it from being fused.
+    """
+    converted = onnx.shape_inference.infer_shapes(model)
+    halves = path.with_name(path.name + ".fp16")
+    try:
+        with halves.open("wb") as file:
+            if not is_quantized(model.graph):
+                _Conversion(converted, file, halves.absolute()).run(set(fp32_nodes))
+        save_model(converted, path)
+    finally:
+        halves.unlink(missing_ok=True)
+
+
+def varying_values(graph: GraphProto) -> set[str]:
+    """Values that depend on floating-point inputs or on weights, and not on shapes and small constants alone."""
+    floats = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.DOUBLE)
+    values = {value.name for value in graph.input if value.type.tensor_type.elem_type in floats}
+    values |= {t.name for t in graph.initializer if t.data_type in floats and math.prod(t.dims) > _MOST_SIZES}
+    for node in graph.node:
+        if node.op_type not in ("Shape", "Size") and not values.isdisjoint(reads(node)):
+            values.update(node.output)
+    return values
+
+
+def _pieces(tensor: TensorProto) -> Iterator[Array]:
+    """A float32 tensor, in parts of bounded size."""
+    if is_external(tensor):
+        yield from (np.frombuffer(chunk, np.float32) for chunk in chunks(tensor))
+    else:
+        yield to_array(tensor)
+
+
+def _type_parameter(formals: list[onnx.defs.OpSchema.FormalParameter], index: int) -> str:
+    return formals[min(index, len(formals) - 1)].type_str
+
+
+class _Conversion:
+    """Every value keeps its name and type, and gains an FP16 twin where a converted node reads or writes it."""
+
+    def __init__(self, model: ModelProto, weights: BinaryIO, weights_path: Path) -> None:
+        self._graph = graph = model.graph
+        self._weights, self._weights_path = weights, weights_path
+        self._opset = next((entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")), 0)
+        self._constants = {tensor.name: tensor for tensor in graph.initializer}
+        types = {v.name: v.type.tensor_type.elem_type for v in [*graph.input, *graph.value_info, *graph.output]}
+        types |= {name: tensor.data_type for name, tensor in self._constants.items()}
+        self._floats = {name for name, kind in types.items() if kind == TensorProto.FLOAT}
+        taken = [name for node in all_nodes(graph) for name in (node.name, *node.output)]
+        taken += [tensor.name for nested in all_graphs(graph) for tensor in nested.initializer] + list(types)
+        self._suffix = "_fp16"
+        while any(self._suffix in name for name in taken):
+            self._suffix += "_"
+        self._twins: set[str] = set()
+        self._nodes: list[NodeProto] = []
+
+    def run(self, fp32_nodes: set[str]) -> None:
+        graph = self._graph
+        # Arithmetic on sizes stays as it is: FP16 cannot count beyond 2048.
+        varying = varying_values(graph)
+        narrowed = [
+            [] if node.name in fp32_nodes or varying.isdisjoint(node.input) else self._narrowable_inputs(node)
+            for node in graph.node
+        ]
+        needed = {value.name for value in graph.output}
+        for node, indices in zip(graph.node, narrowed, strict=True):
+            needed.update([name for i, name in enumerate(node.input) if i not in indices] if indices else reads(node))
+        for node, indices in zip(graph.node, narrowed, strict=True):
+            self._add(node, indices, needed)
+        needed |= self._twins
+        initializers = [tensor for name, tensor in self._constants.items() if name in needed]
+        result = GraphProto(node=self._nodes, initializer=initializers)
+        for field in ("node", "initializer", "value_info"):
+            graph.ClearField(field)
+        graph.MergeFrom(result)
+
+    def _narrowable_inputs(self, node: NodeProto) -> list[int]:
+        """The inputs that, in FP16, make all the node's float outputs FP16. Empty if there are no such."""
+        if node.domain or any(bodies(node)) or not onnx.defs.has(node.op_type, self._opset):
+            return []
+        schema = onnx.defs.get_schema(node.op_type, self._opset)
+        allowed = {c.type_param_str for c in schema.type_constraints if "tensor(float16)" in c.allowed_type_strs}
+        given = {_type_parameter(schema.outputs, i) for i, name in enumerate(node.output) if name in self._floats}
+        taken = {i: _type_parameter(schema.inputs, i) for i, name in enumerate(node.input) if name}
+        indices = [i for i, parameter in taken.items() if parameter in given]
+        known = all(node.input[i] in self._floats for i in indices)
+        return indices if known and given <= allowed & set(taken.values()) else []
+
+    def _add(self, node: NodeProto, narrowed: list[int], needed: set[str]) -> None:
+        copy = NodeProto()
+        copy.CopyFrom(node)
+        for index in narrowed:
+            copy.input[index] = self._twin(node.input[index])
+        self._nodes.append(copy)
+        for index, name in enumerate(node.output):
+            if narrowed and name in self._floats:
+                copy.output[index] = twin = name + self._suffix
+                self._twins.add(twin)
+                if name in needed:
+                    self._cast(twin, name, TensorProto.FLOAT)
+
+    def _twin(self, name: str) -> str:
+        twin = name + self._suffix
+        if twin not in self._twins:
+            self._twins.add(twin)
+            if name in self._constants:
+                self._constants[twin] = self._halved(self._constants[name], twin)
+            else:
+                self._cast(name, twin, TensorProto.FLOAT16)
+        return twin
+
+    def _cast(self, source: str, target: str, kind: int) -> None:
+        self._nodes.append(helper.make_node("Cast", [source], [target], f"{target}{self._suffix}_cast", to=kind))
+
+    def _halved(self, tensor: TensorProto, name: str) -> TensorProto:
+        with np.errstate(over="ignore"):
+            if not is_external(tensor):
+                return numpy_helper.from_array(to_array(tensor).astype(np.float16), name)
+            offset = self._weights.tell()
+            self._weights.writelines(piece.astype(np.float16).tobytes() for piece in _pieces(tensor))
+        half = TensorProto(name=name, data_type=TensorProto.FLOAT16, dims=tensor.dims)
+        point_at(half, self._weights_path, offset, self._weights.tell() - offset)
+        return half
