@@ -75,7 +75,6 @@ class Library:
         self.trt = trt
         self.version: str = trt.__version__
         self.name = f"{flavour} {self.version}"
-        self.is_rtx = flavour != "TensorRT"
         self.log = log = Log()
 
         class Logger(trt.ILogger):  # type: ignore[misc]
@@ -117,9 +116,14 @@ class Library:
         return hasattr(self.trt.BuilderFlag, "FP16")
 
     @property
+    def builds_without_gpu(self) -> bool:
+        """TensorRT-RTX builds for a list of architectures, and leaves the choice of kernels to the runtime."""
+        return hasattr(self.trt, "ComputeCapability")
+
+    @property
     def uses_timing_cache(self) -> bool:
-        """TensorRT-RTX times no kernels while it builds. It keeps the calls, and they do nothing."""
-        return not self.is_rtx
+        """A builder that needs no GPU times no kernels. It keeps the calls, and they do nothing."""
+        return not self.builds_without_gpu
 
     def create_builder(self) -> Any:
         try:

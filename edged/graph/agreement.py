@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from edged.plan import Precision
-from edged.tensorfile import Array
+from edged.tensorfile import Array, Tensors
 from edged.text import shape_text
 
 # FP32 leaves room for TF32, which GPUs use by default. With Q/DQ, one rounding the other way is a whole step.
@@ -23,12 +24,28 @@ _WIDEST_RECORD = 8
 _ROUNDING_DUST = 1e-4
 
 
+class Finding(NamedTuple):
+    """Of one tensor, in words that follow its name. With neither, it is right, and that proves something."""
+
+    wrong: str | None = None
+    unproven: str | None = None
+
+
+def compare(got: Array | None, want: Array, tolerance: float) -> Finding:
+    if wrong := "is missing" if got is None else difference(got, want, tolerance):
+        return Finding(wrong=wrong)
+    return Finding() if proves_something(want) else Finding(unproven="is constant" if want.size else "is empty")
+
+
+def flattened(outputs: Mapping[str, Any]) -> Tensors:
+    """Outputs as arrays. The items of a sequence or a map are laid end to end."""
+    return {name: _as_array(value) for name, value in outputs.items()}
+
+
 def disagreement(got: Mapping[str, Array], want: Mapping[str, Array], tolerance: float) -> str | None:
     """How the first tensor of `want` that `got` does not match differs; None if all match."""
     for name, reference in want.items():
-        if name not in got:
-            return f"{name!r} is missing"
-        if words := difference(got[name], reference, tolerance):
+        if words := compare(got.get(name), reference, tolerance).wrong:
             return f"{name!r} {words}"
     return None
 
@@ -67,6 +84,14 @@ def proves_something(reference: Array) -> bool:
     if reference.size == 1:
         return bool(values.size and values[0])
     return bool(values.size and np.any(values != values[0]))
+
+
+def _as_array(value: Any) -> Array:
+    if isinstance(value, dict):
+        value = [value[key] for key in sorted(value)]
+    if isinstance(value, list):
+        return np.concatenate([_as_array(item).reshape(-1) for item in value]) if value else np.empty(0)
+    return np.empty(0) if value is None else np.asarray(value)
 
 
 def _is_float(array: Array) -> bool:

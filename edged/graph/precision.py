@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterator, Mapping
+import re
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import BinaryIO
 
@@ -11,8 +12,9 @@ import numpy as np
 import onnx
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
-from edged.graph.walk import all_graphs, all_nodes, bodies, reads
+from edged.graph.walk import all_graphs, all_nodes, all_tensors, bodies, reads
 from edged.graph.weights import chunks, is_external, point_at, save_model, to_array
+from edged.plan import Precision
 from edged.tensorfile import Array
 
 # Magnitudes are seen on a few inputs only, so leave room for others.
@@ -20,12 +22,24 @@ _LARGEST = float(np.finfo(np.float16).max) / 4
 _SMALLEST = float(np.finfo(np.float16).smallest_normal)
 # These sum the squares of their input, out of sight.
 _SQUARING = {"ReduceL2", "LpNormalization", "MeanVarianceNormalization", "LRN"}
+_QUANTIZED = re.compile("Quantize|QLinear|Integer|NBits")
 # A constant with more elements than this holds weights, and not sizes or scales.
 _MOST_SIZES = 8
 
 
 def is_quantized(graph: GraphProto) -> bool:
     return any(node.op_type in ("QuantizeLinear", "DequantizeLinear") for node in all_nodes(graph))
+
+
+def coarsest_precision(graph: GraphProto) -> Precision:
+    """The precision that a graph itself asks for. No backend can be expected to agree more closely than that."""
+    nodes = list(all_nodes(graph))
+    if any(_QUANTIZED.search(node.op_type) for node in nodes):
+        return "int8"
+    types = {tensor.data_type for tensor in all_tensors(graph)}
+    types |= {value.type.tensor_type.elem_type for value in graph.input}
+    types |= {attribute.i for node in nodes if node.op_type == "Cast" for attribute in node.attribute}
+    return "fp32" if types.isdisjoint({TensorProto.FLOAT16, TensorProto.BFLOAT16}) else "fp16"
 
 
 def largest_magnitude(array: Array) -> float:
@@ -73,6 +87,12 @@ def varying_values(graph: GraphProto) -> set[str]:
     floats = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.DOUBLE)
     values = {value.name for value in graph.input if value.type.tensor_type.elem_type in floats}
     values |= {t.name for t in graph.initializer if t.data_type in floats and math.prod(t.dims) > _MOST_SIZES}
+    return computed_from(graph, values)
+
+
+def computed_from(graph: GraphProto, sources: set[str]) -> set[str]:
+    """The sources, and whatever depends on their values and not merely on their shapes."""
+    values = set(sources)
     for node in graph.node:
         if node.op_type not in ("Shape", "Size") and not values.isdisjoint(reads(node)):
             values.update(node.output)
@@ -87,7 +107,7 @@ def _pieces(tensor: TensorProto) -> Iterator[Array]:
         yield to_array(tensor)
 
 
-def _type_parameter(formals: list[onnx.defs.OpSchema.FormalParameter], index: int) -> str:
+def _type_parameter(formals: Sequence[onnx.defs.OpSchema.FormalParameter], index: int) -> str:
     return formals[min(index, len(formals) - 1)].type_str
 
 

@@ -1,0 +1,148 @@
+"""Operators whose results may rightly differ between backends: those that decide, and those that draw at random.
+
+Where two scores all but tie, rounding picks the winner, and everything computed from that choice differs with it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+
+import numpy as np
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto, helper
+
+from edged.graph.precision import computed_from, varying_values
+from edged.graph.walk import all_nodes, bodies, reads
+from edged.tensorfile import Array, Tensors
+
+RANDOM = frozenset(
+    {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli", "Multinomial"}
+)
+_DECIDING = {
+    *("TopK", "ArgMax", "ArgMin", "Hardmax", "NonMaxSuppression", "NonZero", "Unique", "ThresholdedRelu", "Shrink"),
+    *("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Round", "Floor", "Ceil", "Sign", "Mod"),
+    *("QuantizeLinear", "DynamicQuantizeLinear"),
+}
+_FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.DOUBLE, TensorProto.BFLOAT16)
+_NOISE = "/edged/noise"
+
+
+def draws_at_random(node: NodeProto) -> bool:
+    # Dropout's third input is its training mode.
+    return any(n.op_type in RANDOM or (n.op_type == "Dropout" and len(n.input) > 2) for n in _with_nested(node))
+
+
+def decides(node: NodeProto) -> bool:
+    return any(map(_decides, _with_nested(node)))
+
+
+def downstream(graph: GraphProto, is_source: Callable[[NodeProto], bool]) -> set[str]:
+    """The outputs of the nodes picked, and every value computed from them."""
+    values: set[str] = set()
+    for node in graph.node:
+        if is_source(node) or not values.isdisjoint(reads(node)):
+            values.update(filter(None, node.output))
+    return values
+
+
+def decided_values(graph: GraphProto) -> set[str]:
+    varying = varying_values(graph)
+    return downstream(graph, lambda node: decides(node) and not varying.isdisjoint(reads(node)))
+
+
+def decision_inputs(graph: GraphProto) -> list[str]:
+    """The values in which a little rounding could change a decision."""
+    varying = varying_values(graph) - {tensor.name for tensor in graph.initializer}
+    return list(dict.fromkeys(name for node in graph.node if decides(node) for name in reads(node) if name in varying))
+
+
+def last_stable_values(graph: GraphProto) -> list[str]:
+    """The computed values at which the part of the graph that must agree exactly ends."""
+    unstable = decided_values(graph) | downstream(graph, draws_at_random)
+    stable = varying_values(graph) & {name for node in graph.node for name in node.output} - unstable
+    users = (node for node in graph.node if not unstable.isdisjoint(node.output))
+    return list(dict.fromkeys(name for node in users for name in reads(node) if name in stable))
+
+
+def fixed_outputs(graph: GraphProto) -> set[str]:
+    """The outputs that no input's values can change, and of which no sample could prove more."""
+    fed = computed_from(graph, {value.name for value in graph.input})
+    return {value.name for value in graph.output} - fed - downstream(graph, draws_at_random)
+
+
+def with_outputs(model: ModelProto, names: Iterable[str]) -> ModelProto:
+    copy = ModelProto()
+    copy.CopyFrom(model)
+    present = {value.name for value in model.graph.output}
+    copy.graph.output.extend(ValueInfoProto(name=name) for name in names if name not in present)
+    return copy
+
+
+def unseeded(model: ModelProto) -> ModelProto:
+    """A seed gives the same numbers on the same backend only."""
+    copy = ModelProto()
+    copy.CopyFrom(model)
+    for node in all_nodes(copy.graph):
+        for attribute in [attribute for attribute in node.attribute if attribute.name == "seed"]:
+            node.attribute.remove(attribute)
+    return copy
+
+
+def with_noise(model: ModelProto, seen: Mapping[str, Array]) -> ModelProto:
+    """Each deciding node reads these values with noise added, which comes from further inputs: see `noise_for`."""
+    copy = ModelProto()
+    copy.CopyFrom(model)
+    graph, nodes, added = copy.graph, [], set()
+    for node in graph.node:
+        for name in (name for name in reads(node) if name in seen) if decides(node) else ():
+            if name not in added:
+                added.add(name)
+                kind = helper.np_dtype_to_tensor_dtype(seen[name].dtype)
+                graph.input.append(helper.make_tensor_value_info(name + _NOISE, kind, [None]))
+                nodes += _adding_noise(name)
+            for reader in _with_nested(node):
+                reader.input[:] = [f"{name}{_NOISE}/added" if read == name else read for read in reader.input]
+        nodes.append(node)
+    ordered = GraphProto(node=nodes)
+    graph.ClearField("node")
+    graph.MergeFrom(ordered)
+    return copy
+
+
+def noise_for(seen: Mapping[str, Array], tolerance: float, pairs: int) -> Iterator[Tensors]:
+    """Noise as large as the tolerance. Each draw is followed by its opposite, so that every tie falls both ways."""
+    generator = np.random.default_rng(0)
+    # A mask's huge values would drown the rest.
+    peaks = {name: float(np.max(np.abs(x), initial=0, where=np.abs(x) < 1e4)) or 1.0 for name, x in seen.items()}
+    for _ in range(pairs):
+        # Longer than the value was, as an earlier decision may now let more through.
+        draw = {name: generator.uniform(-1, 1, 2 * x.size + 64) * tolerance * peaks[name] for name, x in seen.items()}
+        for sign in (1, -1):
+            yield {name + _NOISE: (sign * draw[name]).astype(x.dtype) for name, x in seen.items()}
+
+
+def _adding_noise(name: str) -> list[NodeProto]:
+    """Only operators that have not changed since opset 9, so that any model can hold them."""
+    noise = name + _NOISE
+    ones = helper.make_tensor("one", TensorProto.BOOL, [1], [True])
+    flat = helper.make_tensor("flat", TensorProto.INT64, [1], [-1])
+    return [
+        helper.make_node("Shape", [name], [f"{noise}/shape"]),
+        helper.make_node("ConstantOfShape", [f"{noise}/shape"], [f"{noise}/ones"], value=ones),
+        helper.make_node("Constant", [], [f"{noise}/flat"], value=flat),
+        helper.make_node("Reshape", [f"{noise}/ones", f"{noise}/flat"], [f"{noise}/mask"]),
+        helper.make_node("Compress", [noise, f"{noise}/mask"], [f"{noise}/cut"]),
+        helper.make_node("Reshape", [f"{noise}/cut", f"{noise}/shape"], [f"{noise}/shaped"]),
+        helper.make_node("Add", [name, f"{noise}/shaped"], [f"{noise}/added"]),
+    ]
+
+
+def _with_nested(node: NodeProto) -> Iterator[NodeProto]:
+    yield node
+    for body in bodies(node):
+        yield from all_nodes(body)
+
+
+def _decides(node: NodeProto) -> bool:
+    if node.op_type == "Cast":
+        return any(attribute.name == "to" and attribute.i not in _FLOATS for attribute in node.attribute)
+    return node.op_type in _DECIDING

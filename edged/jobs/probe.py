@@ -1,0 +1,102 @@
+"""Finds what this machine can do, by trying it."""
+
+from __future__ import annotations
+
+import platform
+import tempfile
+from pathlib import Path
+
+import numpy as np
+from onnx import TensorProto, helper, numpy_helper
+
+from edged.board.identity import read_identity
+from edged.compiler.library import Library, Unavailable, load_library
+from edged.errors import EdgedError
+from edged.graph.agreement import TOLERANCES, difference
+from edged.jobs.report import Report
+from edged.plan import RuntimeOptions
+from edged.runtime import cuda
+from edged.runtime.backend import DeviceFault
+from edged.runtime.fallback import open_fallback, placement
+from edged.runtime.providers import CPU, short_name
+from edged.tasks import Alive, Device, ProbeTask
+from edged.tensorfile import Array
+
+_IMAGE = np.sin(np.arange(256, dtype=np.float32) ** 2).reshape(1, 4, 8, 8)
+_KERNEL = np.cos(np.arange(144, dtype=np.float32) ** 2).reshape(4, 4, 3, 3)
+
+
+def run(task: ProbeTask, report: Report) -> Device:
+    gpu: cuda.DeviceFacts | None = None
+    cannot_build: str | None
+    try:
+        gpu, cannot_run = cuda.device_facts(), None
+    except DeviceFault as fault:
+        cannot_run = str(fault)
+    try:
+        library = load_library()
+    except Unavailable as error:
+        facts, cannot_build, cannot_run = {}, str(error), cannot_run or str(error)
+    else:
+        facts = toolchain(library, gpu)
+        needs_gpu = cannot_run and not library.builds_without_gpu
+        cannot_build = f"{library.name} builds on the GPU, and {cannot_run}" if needs_gpu else None
+    providers = {}
+    with tempfile.TemporaryDirectory(prefix="edged-") as folder:
+        model_file = _write_model(Path(folder))
+        for provider in task.providers:
+            report(Alive())
+            if short_name(provider) != "tensorrt":
+                providers[provider] = _why_untrusted(model_file, provider, task.runtime)
+    return Device(toolchain=facts, cannot_build=cannot_build, cannot_run=cannot_run, providers=providers)
+
+
+def toolchain(library: Library, gpu: cuda.DeviceFacts | None) -> dict[str, str]:
+    """All Orins have one compute capability, so the board and its multiprocessors tell them apart."""
+    board = read_identity()
+    facts = {"TensorRT": library.name, "platform": platform.machine(), "L4T": board.l4t, "board": board.model}
+    if gpu:
+        facts |= {
+            "GPU": gpu.name,
+            "compute capability": gpu.compute_capability,
+            "multiprocessors": str(gpu.multiprocessors),
+            "CUDA": gpu.driver,
+        }
+    return {name: value for name, value in facts.items() if value}
+
+
+def _why_untrusted(model_file: Path, provider: str, options: RuntimeOptions) -> str | None:
+    """A wheel for another GPU still offers its provider, and cuDNN is loaded only by the first convolution."""
+    name, inputs = short_name(provider), {"image": _IMAGE}
+    try:
+        backend = open_fallback(model_file, provider, options)
+        try:
+            [features] = backend.run(inputs, ["features"])
+        finally:
+            backend.close()
+        if name != CPU and placement(model_file, provider, options, inputs).on_cpu:
+            return f"the {name} provider started, but left a convolution to the CPU"
+    except EdgedError as error:
+        return str(error)
+    wrong = difference(features, _convolved(), TOLERANCES["fp32"])
+    return wrong and f"the {name} provider computes a convolution wrongly: the result {wrong}"
+
+
+def _convolved() -> Array:
+    windows = np.lib.stride_tricks.sliding_window_view(_IMAGE, _KERNEL.shape[2:], axis=(2, 3))
+    features: Array = np.einsum("ncyxij,kcij->nkyx", windows, _KERNEL)
+    return features
+
+
+def _write_model(folder: Path) -> Path:
+    graph = helper.make_graph(
+        [helper.make_node("Conv", ["image", "kernel"], ["features"], "conv")],
+        "probe",
+        [helper.make_tensor_value_info("image", TensorProto.FLOAT, _IMAGE.shape)],
+        [helper.make_tensor_value_info("features", TensorProto.FLOAT, None)],
+        [numpy_helper.from_array(_KERNEL, "kernel")],
+    )
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
+    path = folder / "probe.onnx"
+    path.write_bytes(model.SerializeToString())
+    return path

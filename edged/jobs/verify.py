@@ -1,0 +1,161 @@
+"""Compares a plan, or a whole model on one provider, with the CPU FP32 reference before it may serve."""
+
+from __future__ import annotations
+
+from contextlib import closing
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from edged.errors import OutOfMemory
+from edged.graph.agreement import TOLERANCES, flattened
+from edged.jobs.report import Report
+from edged.jobs.verification.judge import Judge
+from edged.jobs.verification.parts import FAILURES, Fault, Parts, ask, verdict_on
+from edged.jobs.verification.speed import race
+from edged.plan import Plan, Verdict
+from edged.runtime.backend import Backend, DeviceFault, OutOfProfile
+from edged.runtime.executor import open_plan
+from edged.runtime.fallback import open_fallback, placement
+from edged.runtime.providers import CPU, short_name
+from edged.tasks import MODEL_FILE, Alive, Progress, Trial, VerifyTask
+from edged.tensorfile import Tensors, load_tensors
+from edged.text import counted, listed
+
+_TRIAL_NAMES = {
+    "sample": "a sample",
+    "min": "the smallest inputs",
+    "opt": "typical inputs",
+    "max": "the largest inputs",
+}
+
+
+def run(task: VerifyTask, report: Report) -> Verdict:
+    verification = _Verification(task, report)
+    try:
+        if task.plan is None:
+            return verification.of_provider()
+        return verification.of_engines(task.plan) if task.use_engines else verification.of_cut(task.plan)
+    except FAILURES as error:
+        return Verdict(result="fails", detail=str(error))
+
+
+class _Verification:
+    def __init__(self, task: VerifyTask, report: Report) -> None:
+        self._task, self._report = task, report
+        self._folder = Path(task.prepared_folder)
+        self._model_file = self._folder / MODEL_FILE
+        self._trials = task.prepared.trials
+        self._outputs = [spec.name for spec in task.prepared.signature.outputs]
+        engines = task.plan.engines if task.plan and task.use_engines else []
+        tolerance = max((TOLERANCES[engine.precision] for engine in engines), default=TOLERANCES["fp32"])
+        self._judge = Judge(self._model_file, tolerance, task.runtime.threads, self._alive)
+        self._parts = Parts(task, self._every_input, self._alive)
+        # The first trial that the candidate could take.
+        self._typical: Trial | None = None
+
+    def of_provider(self) -> Verdict:
+        provider, options = short_name(self._task.provider), self._task.runtime
+        with closing(open_fallback(self._model_file, provider, options)) as backend:
+            verdict = self._compare(backend)
+        if not verdict.may_serve or provider == CPU or not self._trials:
+            return verdict
+        if self._judge.doubts() and (words := self._parts.hidden_mismatch(self._model_file, self._every_input())):
+            return Verdict(result="disagrees", detail=f"the inner value {words}")
+        self._alive()
+        on_provider, on_cpu = placement(self._model_file, provider, options, self._inputs(self._trials[0]))
+        if on_cpu and not on_provider:
+            return Verdict(result="fails", detail=f"the {provider} provider leaves every node to the CPU")
+        note = f"the {provider} provider leaves {counted(len(on_cpu), 'node')} to the CPU: {listed(on_cpu)}"
+        return replace(verdict, detail="; ".join(filter(None, [verdict.detail, note]))) if on_cpu else verdict
+
+    def of_cut(self, plan: Plan) -> Verdict:
+        try:
+            with closing(open_plan(plan, self._task.provider, self._task.runtime, use_engines=False)) as backend:
+                return self._compare(backend)
+        except FAILURES as error:
+            return Verdict(result="disagrees", detail=f"the cut graph does not run on the CPU: {error}")
+
+    def of_engines(self, plan: Plan) -> Verdict:
+        if len(plan.segments) > 1:
+            self._report(Progress("running each segment"))
+            if fault := self._parts.first_failure(plan):
+                return verdict_on([fault])
+        try:
+            with closing(open_plan(plan, self._task.provider, self._task.runtime)) as backend:
+                verdict = self._compare(backend)
+                if verdict.may_serve and self._typical:
+                    verdict = self._timed(backend, self._inputs(self._typical), verdict)
+        except FAILURES as error:
+            if len(plan.segments) > 1:
+                raise
+            return verdict_on([Fault(plan.segments[0], "fails", str(error))])
+        return self._looked_into(plan, verdict) if verdict.result == "disagrees" or self._judge.doubts() else verdict
+
+    def _looked_into(self, plan: Plan, verdict: Verdict) -> Verdict:
+        if len(plan.segments) == 1 and plan.engines:
+            faults = [Fault(plan.segments[0], "disagrees", verdict.detail)] if verdict.result == "disagrees" else []
+        else:
+            self._report(Progress("comparing each segment"))
+            faults = self._parts.faults(plan)
+        if not faults and verdict.result == "disagrees":
+            # Each is within the tolerance alone, and together they are not.
+            coarse = [engine for engine in plan.engines if engine.precision != "fp32"]
+            retry = verdict_on([Fault(engine, "disagrees", "") for engine in coarse]).retry_with if coarse else None
+            return replace(verdict, retry_with=retry)
+        return verdict_on(faults) if faults else verdict
+
+    def _compare(self, backend: Backend) -> Verdict:
+        outside = None
+        for done, trial in enumerate(self._trials):
+            self._report(Progress("verifying", done / len(self._trials)))
+            inputs = self._inputs(trial)
+            try:
+                got = flattened(ask(backend, inputs, self._outputs))
+            except OutOfProfile as error:  # Such a request will go to the fallback.
+                outside = error
+                continue
+            self._typical = self._typical or trial
+            if words := self._judge.mismatch(inputs, got, load_tensors(self._folder / trial.outputs)):
+                return Verdict(result="disagrees", detail=f"{words} (on {_TRIAL_NAMES[trial.origin]})")
+        if outside and not self._typical:
+            return Verdict(result="fails", detail=f"no trial stays within the engines' profiles: {outside}")
+        doubt = self._doubt()
+        return Verdict(result="unproven", detail=doubt) if doubt else Verdict(result="agrees")
+
+    def _doubt(self) -> str | None:
+        if not self._trials:
+            return self._task.prepared.needs_sample or "no inputs could be made to run"
+        # Where real inputs leave one output of several constant, asking for more of them would not help.
+        if self._judge.proven and any(trial.origin == "sample" for trial in self._trials):
+            return None
+        doubts = [f"output {name!r} {why}" for name, why in self._judge.doubts().items()]
+        return "; ".join(doubts[:3]) or None
+
+    def _timed(self, plan: Backend, inputs: Tensors, verdict: Verdict) -> Verdict:
+        self._report(Progress("timing"))
+        try:
+            fallback = open_fallback(self._model_file, self._task.provider, self._task.runtime)
+        except (OutOfMemory, *FAILURES) as error:
+            if isinstance(error, DeviceFault) and error.sticky:
+                raise
+            return verdict  # A fallback that does not open beside the plan is no rival.
+        with closing(fallback):
+            try:
+                result = race(
+                    lambda: plan.run(inputs, self._outputs), lambda: fallback.run(inputs, self._outputs), self._alive
+                )
+            except OutOfProfile:  # Random draws can decide a size.
+                return verdict
+        ratio = result.plan_seconds / result.fallback_seconds
+        detail = f"the plan takes {ratio:.1f} times as long as {fallback.name}" if result.slower else verdict.detail
+        return replace(verdict, detail=detail, **result._asdict())
+
+    def _inputs(self, trial: Trial) -> Tensors:
+        return load_tensors(self._folder / trial.inputs)
+
+    def _every_input(self) -> list[Tensors]:
+        return [self._inputs(trial) for trial in self._trials]
+
+    def _alive(self) -> None:
+        self._report(Alive())
