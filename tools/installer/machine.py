@@ -1,0 +1,74 @@
+"""What the installer finds on the machine, as plain data."""
+
+from __future__ import annotations
+
+import re
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+from edged.board.files import read_fact
+from edged.board.identity import Identity, read_identity
+from edged.board.libraries import Library, find_libraries
+
+PREFIX = Path("/opt/edged")
+SETTINGS = Path("/etc/edged/edged.yaml")
+SHIPPED_SETTINGS = Path("/etc/edged/edged.yaml.default")
+UNITS = Path("/etc/systemd/system")
+CUDA = Path("/usr/local/cuda")
+_FOR_PYCUDA = ("bin/nvcc", "include/cudaProfiler.h", "include/curand.h")
+
+
+class Machine(NamedTuple):
+    identity: Identity
+    python: str
+    environment_python: str | None  # the version for which the existing environment was made
+    folders: list[Path]  # where the environment will look for libraries; its own comes first
+    libraries: dict[str, Library]
+    modules: set[str]
+    users: set[str]
+    groups: set[str]
+    has_apt: bool
+    has_compilers: bool
+    has_cuda_toolkit: bool
+    runs_systemd: bool
+    has_units: bool
+    settings_edited: bool
+
+
+def inspect(root: Path, prefix: Path, python: tuple[int, int] = sys.version_info[:2]) -> Machine:
+    def at(path: Path | str) -> Path:
+        return root / Path(path).relative_to("/")
+
+    version = "{}.{}".format(*python)
+    base = at(sys.base_prefix if root == Path("/") else "/usr")
+    library = base / f"lib/python{version}"
+    folders = [
+        at(prefix) / f"lib/python{version}/site-packages",
+        base / f"local/lib/python{version}/dist-packages",
+        base / "lib/python3/dist-packages",
+        library / "dist-packages",
+        library / "site-packages",
+    ]
+    made_for = re.search(r"^version\w* = (\d+\.\d+)", read_fact(at(prefix) / "pyvenv.cfg"), re.MULTILINE)
+    return Machine(
+        identity=read_identity(root),
+        python=version,
+        environment_python=made_for[1] if made_for else None,
+        folders=folders,
+        libraries=find_libraries(folders),
+        modules={entry.name for folder in [*folders, library] for entry in folder.glob("*")},
+        users=_names(at("/etc/passwd")),
+        groups=_names(at("/etc/group")),
+        has_apt=at("/usr/bin/apt-get").exists(),
+        has_compilers=at("/usr/bin/g++").exists() and (base / f"include/python{version}/Python.h").exists(),
+        has_cuda_toolkit=all(at(CUDA / file).exists() for file in _FOR_PYCUDA),
+        runs_systemd=at("/run/systemd/system").is_dir(),
+        has_units=at(UNITS / "edged.service").exists(),
+        settings_edited=at(SETTINGS).exists()
+        and not (at(SHIPPED_SETTINGS).exists() and read_fact(at(SETTINGS)) == read_fact(at(SHIPPED_SETTINGS))),
+    )
+
+
+def _names(table: Path) -> set[str]:
+    return {line.partition(":")[0] for line in read_fact(table).splitlines()}
