@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import time
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from typing import Any
 
-from edged.errors import InferenceFailed, StoreError
+from edged.errors import InferenceFailed
 from edged.plan import Plan, RuntimeOptions, Segment
 from edged.runtime.backend import Backend, BoundCall, DeviceFault
-from edged.runtime.providers import CPU
-from edged.runtime.session import Session
+from edged.runtime.cuda import Pins
+from edged.runtime.device_workspace import DeviceWorkspace
+from edged.runtime.engine import EngineStage
+from edged.runtime.providers import CPU, CUDA, short_name
+from edged.runtime.session_stages import CudaStage, HostStage, can_stay_on_device
 from edged.runtime.workspace import Stage, Workspace
 from edged.tensorfile import Array
 
@@ -24,6 +27,24 @@ def open_plan(plan: Plan, provider: str, options: RuntimeOptions, *, use_engines
     return _PlanBackend(plan, provider, options, use_engines)
 
 
+def _open_stage(segment: Segment, provider: str, options: RuntimeOptions, workspace: Workspace) -> Stage:
+    if isinstance(workspace, DeviceWorkspace):
+        if segment.target == "tensorrt":
+            return EngineStage(segment, workspace)
+        if short_name(provider) == CUDA and can_stay_on_device(segment):
+            return CudaStage(segment, options, workspace)
+    return HostStage(segment, provider if segment.target == "fallback" else CPU, options, workspace)
+
+
+def _share_activations(stages: list[Stage], workspace: Workspace) -> None:
+    """A plan's engines never run at the same time, so the largest one's scratch memory serves them all."""
+    if isinstance(workspace, DeviceWorkspace):
+        engines = [stage for stage in stages if isinstance(stage, EngineStage)]
+        size = max(engine.activation_bytes for engine in engines)
+        for engine in engines:
+            engine.use_activations(workspace.activations.reserve(size), size)
+
+
 class _PlanBackend:
     name = "tensorrt"
 
@@ -31,12 +52,12 @@ class _PlanBackend:
         self._outputs = [spec.name for spec in plan.signature.outputs]
         self._interrupts = 0
         self._stages: list[Stage] = []
-        self.workspace = workspace = Workspace()
+        self.workspace = DeviceWorkspace() if use_engines and plan.engines else Workspace()
         try:
-            with workspace.active({}):
+            with self.workspace.active({}):
                 for segment in plan.segments:
-                    on = provider if segment.target == "fallback" else CPU
-                    self._stages.append(_HostStage(segment, on, options, workspace))
+                    self._stages.append(_open_stage(segment, provider, options, self.workspace))
+                _share_activations(self._stages, self.workspace)
         except BaseException:
             self.close()
             raise
@@ -88,8 +109,8 @@ class _Bound:
         self._backend = backend
         self._inputs = dict(inputs)
         self._outputs = dict(outputs)
-        self._pins = ExitStack()
-        self._pins.enter_context(backend.workspace.pinned([*inputs.values(), *outputs.values()]))
+        on_device = isinstance(backend.workspace, DeviceWorkspace)
+        self._pins = Pins([*inputs.values(), *outputs.values()]) if on_device else None
 
     def run(self) -> None:
         workspace = self._backend.workspace
@@ -98,27 +119,6 @@ class _Bound:
             workspace.fetch_into(self._outputs)
 
     def close(self) -> None:
-        self._pins.close()
+        if self._pins:
+            self._pins.close()
         self._inputs = self._outputs = {}
-
-
-class _HostStage:
-    """A segment whose inputs and outputs pass through host memory, whichever provider runs it."""
-
-    def __init__(self, segment: Segment, provider: str, options: RuntimeOptions, workspace: Workspace) -> None:
-        if segment.model_file is None:
-            raise StoreError(f"the plan has no model file for the segment that begins at {segment.nodes[0]!r}")
-        self._session = Session(segment.model_file, provider, options)
-        self._workspace = workspace
-        self._inputs = [spec.name for spec in segment.inputs]
-        self._outputs = [spec.name for spec in segment.outputs]
-
-    def run(self) -> None:
-        results = self._session.run(self._workspace.fetch(self._inputs), self._outputs)
-        self._workspace.host.update(zip(self._outputs, results, strict=True))
-
-    def interrupt(self) -> None:
-        self._session.interrupt()
-
-    def close(self) -> None:
-        self._session.close()

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 
 from edged.plan import RuntimeOptions
 from edged.runtime.backend import Backend, BoundCall, check_fits
-from edged.runtime.providers import CPU, short_name
+from edged.runtime.cuda import Pins
+from edged.runtime.providers import CPU, CUDA, short_name
 from edged.runtime.session import Session
 from edged.tensorfile import Array
 
@@ -74,6 +75,7 @@ class _Bound:
         self._outputs = dict(outputs)
         self._binding = session.inner.io_binding()
         self._direct = False
+        self._pins = Pins([*inputs.values(), *outputs.values()]) if session.name == CUDA else None
 
     def run(self) -> None:
         if self._direct:
@@ -82,6 +84,8 @@ class _Bound:
             self._bind_and_run()
 
     def close(self) -> None:
+        if self._pins:
+            self._pins.close()
         self._binding = None
         self._inputs = self._outputs = {}
 

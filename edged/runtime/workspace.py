@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any, Protocol
 
 from edged.runtime.backend import check_fits
@@ -40,12 +40,10 @@ class Workspace:
         return {name: self.host[name] for name in names}
 
     def fetch_into(self, arrays: Mapping[str, Array]) -> None:
+        """The arrays are complete once the workspace is no longer active."""
         for name, value in self.fetch(arrays).items():
             check_fits(name, value.shape, value.dtype, arrays[name])
             arrays[name][...] = value
-
-    def pinned(self, arrays: Iterable[Array]) -> AbstractContextManager[None]:
-        return nullcontext()
 
     def synchronize(self) -> None:
         """Waits for the work that stages have queued."""
