@@ -1,0 +1,87 @@
+"""What an engine was built from, kept under the hash of the real builder's output, and computing with it."""
+
+import functools
+import hashlib
+import json
+from typing import NamedTuple
+
+import numpy as np
+import onnx
+from onnx.reference import ReferenceEvaluator
+
+from tests.simulator.provider import plain_session
+
+_DATA_DEPENDENT = {"NonZero", "NonMaxSuppression", "Unique", "Compress"}
+
+
+class Port(NamedTuple):
+    name: str
+    is_input: bool
+    # TensorRT's name for it.
+    dtype: str
+    shape: list
+    on_host: bool
+    # Minimum, optimum and maximum: of the values for a shape tensor, else of the shape. Empty if none was set.
+    profile: list
+
+
+def _stem(device, engine):
+    return device.folder / "engines" / hashlib.sha256(engine).hexdigest()
+
+
+def record(device, engine, model_file, ports):
+    stem = _stem(device, engine)
+    model = onnx.load(model_file)
+    onnx.save(model, stem.with_suffix(".onnx"))
+    stem.with_suffix(".json").write_text(json.dumps(ports))
+    device.record("build", [node.name for node in model.graph.node])
+
+
+def find(device, engine):
+    """None for bytes that the builder never made."""
+    stem = _stem(device, engine)
+    return Blueprint(stem) if stem.with_suffix(".json").exists() else None
+
+
+class Blueprint:
+    def __init__(self, stem):
+        self.ports = {port[0]: Port(*port) for port in json.loads(stem.with_suffix(".json").read_text())}
+        self._file = stem.with_suffix(".onnx")
+        self._model = model = onnx.load(self._file)
+        self.nodes = [node.name for node in model.graph.node]
+        self.types = {
+            value.name: onnx.helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type)
+            for value in (*model.graph.input, *model.graph.output)
+        }
+        casts = [each.i for node in model.graph.node if node.op_type == "Cast" for each in node.attribute]
+        self.precision = "fp16" if onnx.TensorProto.FLOAT16 in casts or np.float16 in self.types.values() else "fp32"
+        self.data_dependent = set()
+        for node in model.graph.node:
+            if node.op_type in _DATA_DEPENDENT or self.data_dependent.intersection(node.input):
+                self.data_dependent.update(node.output)
+        self._shapes = {}
+
+    @functools.cached_property
+    def _evaluator(self):
+        # onnxruntime computes much of an FP16 graph in FP32, which hides overflow. The reference does not.
+        return ReferenceEvaluator(self._model) if self.precision == "fp16" else plain_session(self._file)
+
+    def compute(self, inputs):
+        names = [value.name for value in self._model.graph.output]
+        feeds = {name: array.astype(self.types[name]) for name, array in inputs.items()}
+        with np.errstate(all="ignore"):
+            return dict(zip(names, map(np.asarray, self._evaluator.run(names, feeds)), strict=True))
+
+    def output_shapes(self, shapes, shape_tensors):
+        """None if the inputs contradict each other."""
+        key = repr((shapes, shape_tensors))
+        if key not in self._shapes:
+            self._shapes[key] = self._try_shapes(shapes, shape_tensors, 1) or self._try_shapes(shapes, shape_tensors, 0)
+        return self._shapes[key]
+
+    def _try_shapes(self, shapes, shape_tensors, filler):
+        try:
+            outputs = self.compute({name: np.full(shape, filler) for name, shape in shapes.items()} | shape_tensors)
+        except Exception:
+            return None
+        return {name: array.shape for name, array in outputs.items()}

@@ -1,0 +1,308 @@
+"""The installed TensorRT with its real parser and builder, and a simulated runtime of a chosen version."""
+
+import enum
+import types
+import weakref
+
+import numpy as np
+
+from tests.simulator.gpu import ALIGNMENT, POISON, Lost, spoiled
+
+TensorIOMode = enum.Enum("TensorIOMode", ["INPUT", "OUTPUT"])
+TensorLocation = enum.Enum("TensorLocation", ["DEVICE", "HOST"])
+TensorFormat = enum.Enum("TensorFormat", ["LINEAR"])
+_TYPES = {"FLOAT": "f4", "HALF": "f2", "INT8": "i1", "UINT8": "u1", "INT32": "i4", "INT64": "i8", "BOOL": "?"}
+_SHORTAGE = "Error Code 2: OutOfMemory (Requested size was 1048576 bytes.)"
+
+
+def facade(real, gpu):
+    api = gpu.device.controls.api
+    module = types.ModuleType(real.__name__)
+    vars(module).update(vars(real))
+    if api == "8.6":
+        del module.ExecutionContextAllocationStrategy
+    module.Builder, module.OnnxParser = _recording(real, gpu.device)
+    module.Runtime = lambda logger: Runtime(types.SimpleNamespace(gpu=gpu, api=api, real=real, logger=logger))
+    return module
+
+
+def _recording(real, device):
+    sources = {}
+
+    class OnnxParser(real.OnnxParser):
+        def __init__(self, network, logger):
+            super().__init__(network, logger)
+            self._network = id(network)
+
+        def parse_from_file(self, path):
+            sources[self._network] = path
+            return super().parse_from_file(path)
+
+    class Builder(real.Builder):
+        _profile = None
+
+        def create_optimization_profile(self):
+            self._profile = super().create_optimization_profile()
+            return self._profile
+
+        def build_serialized_network(self, network, config):
+            from tests.simulator import blueprint
+
+            engine = super().build_serialized_network(network, config)
+            if engine is not None:
+                ports = [self._port(network.get_input(index), True) for index in range(network.num_inputs)]
+                ports += [self._port(network.get_output(index), False) for index in range(network.num_outputs)]
+                blueprint.record(device, engine, sources[id(network)], ports)
+            return engine
+
+        def _port(self, tensor, is_input):
+            profile = []
+            if is_input and tensor.is_shape_tensor:
+                profile = self._profile.get_shape_input(tensor.name)
+            elif is_input and -1 in tuple(tensor.shape):
+                profile = [list(shape) for shape in self._profile.get_shape(tensor.name)]
+            return tensor.name, is_input, tensor.dtype.name, list(tensor.shape), tensor.is_shape_tensor, profile
+
+    return Builder, OnnxParser
+
+
+def _refuse(world, words):
+    world.logger.log(world.real.ILogger.ERROR, words)
+    return False
+
+
+def _within(sizes, profile):
+    return all(low <= size <= high for size, low, high in zip(sizes, profile[0], profile[2], strict=True))
+
+
+class _InvalidDims:
+    def __len__(self):
+        return -1
+
+    def __getitem__(self, index):
+        raise IndexError
+
+
+class Runtime:
+    def __init__(self, world):
+        self._world = world
+
+    def deserialize_cuda_engine(self, serialized_engine):
+        from tests.simulator import blueprint
+
+        gpu = self._world.gpu
+        gpu.require_context("deserialize_cuda_engine")
+        found, fault = blueprint.find(gpu.device, serialized_engine), gpu.fault("load")
+        if found is None or fault or gpu.lost:
+            _refuse(self._world, _SHORTAGE if fault == "oom" else "Error Code 1: Serialization (assertion failed)")
+            return None
+        gpu.device.record("load", found.nodes)
+        return ENGINES[self._world.api](self._world, found)
+
+
+class _Engine:
+    def __init__(self, world, blueprint):
+        self._world = world
+        self._blueprint = blueprint
+        self._ports = blueprint.ports
+        self._activation_bytes = 1024 * len(blueprint.nodes)
+        world.gpu.account("engines", 1)
+
+    def __del__(self):
+        self._world.gpu.account("engines", -1)
+
+    @property
+    def num_io_tensors(self):
+        return len(self._ports)
+
+    def get_tensor_name(self, index):
+        # Not in the order of the graph, which nothing promises.
+        return sorted(self._ports, reverse=True)[index]
+
+    def get_tensor_mode(self, name):
+        return TensorIOMode.INPUT if self._ports[name].is_input else TensorIOMode.OUTPUT
+
+    def get_tensor_location(self, name):
+        return TensorLocation.HOST if self._ports[name].on_host else TensorLocation.DEVICE
+
+    def get_tensor_format(self, name):
+        return TensorFormat.LINEAR
+
+    def get_tensor_dtype(self, name):
+        return getattr(self._world.real.DataType, self._ports[name].dtype)
+
+    def get_tensor_shape(self, name):
+        return self._world.real.Dims(self._ports[name].shape)
+
+    def get_tensor_profile_shape(self, name, profile_index):
+        port = self._ports[name]
+        self._world.gpu.require(port.profile and not port.on_host and profile_index == 0, f"{name} has no such profile")
+        return [self._world.real.Dims(shape) for shape in port.profile]
+
+    def _new_context(self):
+        self._world.gpu.require_context("create_execution_context")
+        return CONTEXTS[self._world.api](self)
+
+
+class Engine8(_Engine):
+    @property
+    def device_memory_size(self):
+        return self._activation_bytes
+
+    def create_execution_context_without_device_memory(self):
+        return self._new_context()
+
+    def get_tensor_dtype(self, name):
+        dtype = super().get_tensor_dtype(name)
+        return self._world.real.DataType.INT32 if dtype.name == "INT64" else dtype
+
+
+class EngineRtx(_Engine):
+    @property
+    def device_memory_size_v2(self):
+        return self._activation_bytes
+
+    def create_execution_context(self, strategy):
+        self._world.gpu.require(strategy.name == "USER_MANAGED", "a context with activation memory of its own")
+        return self._new_context()
+
+
+class Engine10(EngineRtx):
+    device_memory_size = Engine8.device_memory_size
+    create_execution_context_without_device_memory = Engine8.create_execution_context_without_device_memory
+
+
+class _Context:
+    # So that assigning to a name which this version lacks is an error.
+    __slots__ = ("__weakref__", "_activations", "_addresses", "_allocators", "_engine", "_gpu", "_queued", "_shapes")
+
+    def __init__(self, engine):
+        self._engine = engine
+        self._gpu = engine._world.gpu
+        self._shapes = {name: tuple(p.shape) for name, p in engine._ports.items() if p.is_input and -1 not in p.shape}
+        self._addresses = {}
+        self._allocators = {}
+        self._activations = 0
+        self._queued = False
+
+    def set_input_shape(self, name, shape):
+        port = self._engine._ports[name]
+        self._gpu.require(not self._queued, f"the shape of {name} was changed while the context was running")
+        self._gpu.require(len(shape) == len(port.shape) and _within(shape, port.profile), f"{name} is out of profile")
+        self._shapes[name] = tuple(shape)
+        return True
+
+    def set_tensor_address(self, name, memory):
+        self._gpu.require(name in self._engine._ports and type(memory) is int, f"a bad address for {name}")
+        self._gpu.require(memory % ALIGNMENT == 0, f"{name} is misaligned")
+        self._addresses[name] = memory
+        return True
+
+    def set_output_allocator(self, name, output_allocator):
+        self._gpu.require(isinstance(output_allocator, self._engine._world.real.IOutputAllocator), "no allocator")
+        self._allocators[name] = output_allocator
+        return True
+
+    def get_tensor_shape(self, name):
+        engine = self._engine
+        shapes = self._output_shapes()
+        if shapes is None:
+            return _InvalidDims()
+        hidden = name in engine._blueprint.data_dependent or self._gpu.device.controls.hide_shapes
+        return engine._world.real.Dims(engine._ports[name].shape if hidden else shapes[name])
+
+    def _output_shapes(self):
+        shape_tensors = {}
+        for name, port in self._engine._ports.items():
+            if port.is_input:
+                self._gpu.require(name in self._shapes, f"the shape of {name} was not set")
+            if port.is_input and port.on_host:
+                shape_tensors[name] = values = self._view(name, self._shapes[name]).copy()
+                self._gpu.require(_within(values.ravel(), port.profile), f"the values of {name} are out of profile")
+        shapes = self._engine._blueprint.output_shapes(self._shapes, shape_tensors)
+        if shapes is None:
+            _refuse(self._engine._world, "Error Code 4: Shape Error (dimensions are not conformable)")
+        return shapes
+
+    def _view(self, name, shape, address=None):
+        view = self._gpu.host_array if self._engine._ports[name].on_host else self._gpu.array
+        dtype = _TYPES[self._engine.get_tensor_dtype(name).name]
+        return view(self._addresses.get(name, 0) if address is None else address, shape, dtype, f"tensor {name}")
+
+    def execute_async_v3(self, stream_handle):
+        gpu, engine = self._gpu, self._engine
+        gpu.require_context("execute_async_v3")
+        gpu.require(not self._queued, "a context was enqueued again before it had finished")
+        fault = gpu.fault("engine")
+        if gpu.lost or fault in ("oom", "fail"):
+            return _refuse(engine._world, _SHORTAGE if fault == "oom" else "Error Code 1: Cask (execution failed)")
+        if (shapes := self._output_shapes()) is None:
+            return False
+        for name in shapes.keys() - self._allocators.keys():
+            gpu.require(-1 not in self.get_tensor_shape(name), f"{name} has an open shape and no allocator")
+        context, results = weakref.ref(self), {}
+
+        def work():
+            gpu.require(context(), "a context was destroyed before it had finished")
+            results.update(context()._execute())
+
+        self._queued = True
+        gpu.enqueue(stream_handle, gpu.lose if fault else work)
+        if self._allocators:
+            return self._allocate_outputs(stream_handle, results)
+        return True
+
+    def _execute(self):
+        gpu, blueprint, controls = self._gpu, self._engine._blueprint, self._gpu.device.controls
+        self._queued = False
+        gpu.device.record("engine run", blueprint.precision)
+        gpu.spend(controls.engine_node_seconds * len(blueprint.nodes))
+        gpu.array(self._activations, [self._engine._activation_bytes], np.uint8, "activation memory").fill(POISON)
+        outputs = blueprint.compute({name: self._view(name, shape) for name, shape in self._shapes.items()})
+        if blueprint.precision in controls.wrong and controls.wrong_node in (None, *blueprint.nodes):
+            outputs = {name: spoiled(array) for name, array in outputs.items()}
+        for name in outputs.keys() - self._allocators.keys():
+            self._view(name, outputs[name].shape)[...] = outputs[name]
+        return outputs
+
+    def _allocate_outputs(self, stream_handle, results):
+        """TensorRT too must wait for the device to learn these shapes. It writes the data later."""
+        gpu, world = self._gpu, self._engine._world
+        try:
+            gpu.synchronize(stream_handle)
+        except Lost:
+            return _refuse(world, "Error Code 1: Cuda Runtime (an illegal memory access was encountered)")
+        for name, allocator in self._allocators.items():
+            array = results[name]
+            size = array.size * self._engine.get_tensor_dtype(name).itemsize
+            arguments = (name, self._addresses.get(name, 0), size, ALIGNMENT)
+            try:
+                if world.api == "8.6":
+                    address = allocator.reallocate_output(*arguments)
+                else:
+                    address = allocator.reallocate_output_async(*arguments, stream_handle)
+            except Exception:
+                address = 0
+            if not address:
+                return _refuse(world, "Error Code 3: API Usage Error (reallocateOutput returned nullptr)")
+            allocator.notify_shape(name, world.real.Dims(array.shape))
+            view = self._view(name, array.shape, address)
+            gpu.enqueue(stream_handle, lambda view=view, array=array: np.copyto(view, array, casting="unsafe"))
+        return True
+
+
+class Context8(_Context):
+    __slots__ = ()
+    device_memory = property(None, lambda self, memory: setattr(self, "_activations", memory))
+
+
+class Context10(Context8):
+    __slots__ = ()
+
+    def set_device_memory(self, memory, size):
+        self._gpu.require(size >= self._engine._activation_bytes, "too little activation memory")
+        self._activations = memory
+
+
+ENGINES = {"8.6": Engine8, "10": Engine10, "rtx": EngineRtx}
+CONTEXTS = {"8.6": Context8, "10": Context10, "rtx": Context10}
