@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from edged.compiler.progress import Phases
+from edged.compiler.targets import LATEST, Release
 from edged.errors import EdgedError, JobFailed, OutOfMemory
 
 _FLAVOURS = {"tensorrt": "TensorRT", "tensorrt_rtx": "TensorRT-RTX"}
@@ -119,6 +120,12 @@ class Library:
     def builds_without_gpu(self) -> bool:
         """TensorRT-RTX builds for a list of architectures, and leaves the choice of kernels to the runtime."""
         return hasattr(self.trt, "ComputeCapability")
+
+    @property
+    def release(self) -> Release:
+        """Only for faults that cannot be detected, as they are silent. RTX has a newer parser than any JetPack."""
+        major, minor = map(int, self.version.split(".")[:2])
+        return (major, minor) if major >= 8 else LATEST
 
     @property
     def uses_timing_cache(self) -> bool:

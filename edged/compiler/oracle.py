@@ -3,23 +3,29 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from pathlib import Path
 
-from onnx import ModelProto, NodeProto
+import onnx
+from onnx import ModelProto
 
+from edged.compiler.facts import Facts, Known, Use
 from edged.compiler.library import load_library
 from edged.compiler.parsing import Refusals, parse
-from edged.graph.walk import all_nodes, bodies
+from edged.compiler.targets import Release, release_of
+from edged.graph.unstable import with_nested
 from edged.graph.weights import open_model
 
 __all__ = ["Oracle", "Refusals", "open_oracle"]
 
 
 class Oracle(ABC):
-    # Such as "TensorRT 10.3.0".
-    name: str
     # By numpy's names. Not float64, which TensorRT silently narrows. Where it narrows int64, the runtime casts.
     boundary_types = frozenset({"float32", "float16", "int32", "int64", "bool", "uint8"})
+
+    def __init__(self, name: str, release: Release) -> None:
+        self.name = name
+        self._facts = Facts(release, name)
 
     @abstractmethod
     def refusals(self, model_file: Path) -> Refusals:
@@ -27,30 +33,42 @@ class Oracle(ABC):
 
     def barred(self, model: ModelProto) -> dict[str, str]:
         """Why each node must stay out of engines, whatever the parser says. Nothing is parsed."""
-        reasons = {}
-        for node in model.graph.node:
-            nested = [node, *(inner for body in bodies(node) for inner in all_nodes(body))]
-            if reason := next(filter(None, map(self._bar, nested)), None):
-                reasons[node.name] = reason
-        return reasons
+        return _reasons(model, self._bar)
 
-    def _bar(self, node: NodeProto) -> str | None:
+    def _bar(self, use: Use) -> str | None:
         # The parser ignores domains, and would take such a node for the standard operator of the same name.
-        if node.domain not in ("", "ai.onnx"):
-            return f"{node.op_type} is an operator of {node.domain}, which TensorRT does not implement"
-        return None
+        if use.node.domain not in ("", "ai.onnx"):
+            return f"{use.node.op_type} is an operator of {use.node.domain}, which TensorRT does not implement"
+        return self._facts.silent_fault(use)
 
 
-class ParserOracle(Oracle):
+class _Parser(Oracle):
     def __init__(self) -> None:
         self._library = load_library()
         self._builder = self._library.create_builder()
-        self.name = self._library.name
+        super().__init__(self._library.name, self._library.release)
 
     def refusals(self, model_file: Path) -> Refusals:
         return parse(self._library, self._builder, model_file, open_model(model_file).graph).refusals
 
 
+class _Prediction(Oracle):
+    def __init__(self, release: Release) -> None:
+        super().__init__("TensorRT {}.{}".format(*release), release)
+
+    def refusals(self, model_file: Path) -> Refusals:
+        return Refusals(_reasons(onnx.shape_inference.infer_shapes(open_model(model_file)), self._facts.refusal))
+
+
 def open_oracle(target: str | None) -> Oracle:
     """The installed TensorRT, or with a `target` such as "jetpack-6.2", a prediction that needs none."""
-    return ParserOracle()
+    return _Parser() if target is None else _Prediction(release_of(target))
+
+
+def _reasons(model: ModelProto, reason_for: Callable[[Use], str | None]) -> dict[str, str]:
+    """A node with bodies shares the fate of each node in them."""
+    known, reasons = Known(model), {}
+    for node in model.graph.node:
+        if reason := next(filter(None, (reason_for(Use(inner, known)) for inner in with_nested(node))), None):
+            reasons[node.name] = reason
+    return reasons

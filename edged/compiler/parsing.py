@@ -11,7 +11,8 @@ from onnx import GraphProto, NodeProto
 
 from edged.compiler.library import Library, tells_of_shortage
 from edged.errors import OutOfMemory
-from edged.graph.walk import all_nodes, bodies
+from edged.graph.unstable import with_nested
+from edged.graph.walk import bodies
 
 _MOST_CHARACTERS = 400
 
@@ -99,6 +100,6 @@ def _failing_node(graph: GraphProto, index: int, name: str) -> NodeProto | None:
     indexed = [graph.node[index]] if 0 <= index < len(graph.node) else []
     if name:
         for node in [*indexed, *graph.node]:
-            if node.name == name or any(inner.name == name for body in bodies(node) for inner in all_nodes(body)):
+            if any(inner.name == name for inner in with_nested(node)):
                 return node
     return indexed[0] if indexed else None

@@ -28,11 +28,11 @@ _NOISE = "/edged/noise"
 
 def draws_at_random(node: NodeProto) -> bool:
     # Dropout's third input is its training mode.
-    return any(n.op_type in RANDOM or (n.op_type == "Dropout" and len(n.input) > 2) for n in _with_nested(node))
+    return any(n.op_type in RANDOM or (n.op_type == "Dropout" and len(n.input) > 2) for n in with_nested(node))
 
 
 def decides(node: NodeProto) -> bool:
-    return any(map(_decides, _with_nested(node)))
+    return any(map(_decides, with_nested(node)))
 
 
 def downstream(graph: GraphProto, is_source: Callable[[NodeProto], bool]) -> set[str]:
@@ -99,7 +99,7 @@ def with_noise(model: ModelProto, seen: Mapping[str, Array]) -> ModelProto:
                 kind = helper.np_dtype_to_tensor_dtype(seen[name].dtype)
                 graph.input.append(helper.make_tensor_value_info(name + _NOISE, kind, [None]))
                 nodes += _adding_noise(name)
-            for reader in _with_nested(node):
+            for reader in with_nested(node):
                 reader.input[:] = [f"{name}{_NOISE}/added" if read == name else read for read in reader.input]
         nodes.append(node)
     ordered = GraphProto(node=nodes)
@@ -136,7 +136,7 @@ def _adding_noise(name: str) -> list[NodeProto]:
     ]
 
 
-def _with_nested(node: NodeProto) -> Iterator[NodeProto]:
+def with_nested(node: NodeProto) -> Iterator[NodeProto]:
     yield node
     for body in bodies(node):
         yield from all_nodes(body)

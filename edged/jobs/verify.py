@@ -13,7 +13,7 @@ from edged.jobs.report import Report
 from edged.jobs.verification.judge import Judge
 from edged.jobs.verification.parts import FAILURES, Fault, Parts, ask, verdict_on
 from edged.jobs.verification.speed import race
-from edged.plan import Plan, Verdict
+from edged.plan import Adjustments, Plan, Verdict
 from edged.runtime.backend import Backend, DeviceFault, OutOfProfile
 from edged.runtime.executor import open_plan
 from edged.runtime.fallback import open_fallback, placement
@@ -58,9 +58,11 @@ class _Verification:
         provider, options = short_name(self._task.provider), self._task.runtime
         with closing(open_fallback(self._model_file, provider, options)) as backend:
             verdict = self._compare(backend)
-        if not verdict.may_serve or provider == CPU or not self._trials:
+        if verdict.result == "disagrees" or provider == CPU or not self._trials:
             return verdict
-        if self._judge.doubts() and (words := self._parts.hidden_mismatch(self._model_file, self._every_input())):
+        if self._judge.has_blind_spots and (
+            words := self._parts.hidden_mismatch(self._model_file, self._every_input())
+        ):
             return Verdict(result="disagrees", detail=f"the inner value {words}")
         self._alive()
         on_provider, on_cpu = placement(self._model_file, provider, options, self._inputs(self._trials[0]))
@@ -84,26 +86,32 @@ class _Verification:
         try:
             with closing(open_plan(plan, self._task.provider, self._task.runtime)) as backend:
                 verdict = self._compare(backend)
-                if verdict.may_serve and self._typical:
+                if verdict.result != "disagrees" and self._typical:
                     verdict = self._timed(backend, self._inputs(self._typical), verdict)
         except FAILURES as error:
             if len(plan.segments) > 1:
                 raise
             return verdict_on([Fault(plan.segments[0], "fails", str(error))])
-        return self._looked_into(plan, verdict) if verdict.result == "disagrees" or self._judge.doubts() else verdict
+        if verdict.result == "disagrees" or (self._typical and self._judge.has_blind_spots):
+            return self._by_segment(plan, verdict)
+        return verdict
 
-    def _looked_into(self, plan: Plan, verdict: Verdict) -> Verdict:
-        if len(plan.segments) == 1 and plan.engines:
-            faults = [Fault(plan.segments[0], "disagrees", verdict.detail)] if verdict.result == "disagrees" else []
-        else:
-            self._report(Progress("comparing each segment"))
-            faults = self._parts.faults(plan)
-        if not faults and verdict.result == "disagrees":
+    def _by_segment(self, plan: Plan, verdict: Verdict) -> Verdict:
+        """Finds the segment to blame, or proves the engines by their own outputs where the model's prove nothing."""
+        disagrees = verdict.result == "disagrees"
+        if len(plan.segments) == 1:
+            return verdict_on([Fault(plan.segments[0], "disagrees", verdict.detail)]) if disagrees else verdict
+        self._report(Progress("comparing each segment"))
+        faults, proves_engines = self._parts.inspect(plan)
+        if faults:
+            return verdict_on(faults)
+        if disagrees:
             # Each is within the tolerance alone, and together they are not.
-            coarse = [engine for engine in plan.engines if engine.precision != "fp32"]
-            retry = verdict_on([Fault(engine, "disagrees", "") for engine in coarse]).retry_with if coarse else None
-            return replace(verdict, retry_with=retry)
-        return verdict_on(faults) if faults else verdict
+            coarse = [name for engine in plan.engines if engine.precision != "fp32" for name in engine.nodes]
+            return replace(verdict, retry_with=Adjustments(coarse) if coarse else None)
+        if proves_engines:
+            return replace(verdict, result="agrees", detail=verdict.detail if verdict.slower else "")
+        return verdict
 
     def _compare(self, backend: Backend) -> Verdict:
         outside = None
@@ -116,21 +124,20 @@ class _Verification:
                 outside = error
                 continue
             self._typical = self._typical or trial
-            if words := self._judge.mismatch(inputs, got, load_tensors(self._folder / trial.outputs)):
+            if words := self._judge.mismatch(inputs, got, self._reference(trial, inputs)):
                 return Verdict(result="disagrees", detail=f"{words} (on {_TRIAL_NAMES[trial.origin]})")
         if outside and not self._typical:
             return Verdict(result="fails", detail=f"no trial stays within the engines' profiles: {outside}")
-        doubt = self._doubt()
+        doubt = self._judge.doubt() if self._trials else self._task.prepared.needs_sample or "no inputs could be run"
         return Verdict(result="unproven", detail=doubt) if doubt else Verdict(result="agrees")
 
-    def _doubt(self) -> str | None:
-        if not self._trials:
-            return self._task.prepared.needs_sample or "no inputs could be made to run"
-        # Where real inputs leave one output of several constant, asking for more of them would not help.
-        if self._judge.proven and any(trial.origin == "sample" for trial in self._trials):
-            return None
-        doubts = [f"output {name!r} {why}" for name, why in self._judge.doubts().items()]
-        return "; ".join(doubts[:3]) or None
+    def _reference(self, trial: Trial, inputs: Tensors) -> Tensors:
+        """Sequences and maps are not stored, and so are computed again."""
+        reference = load_tensors(self._folder / trial.outputs)
+        if missing := [name for name in self._outputs if name not in reference]:
+            with closing(open_fallback(self._model_file, CPU, self._task.runtime)) as backend:
+                reference |= flattened(ask(backend, inputs, missing))
+        return reference
 
     def _timed(self, plan: Backend, inputs: Tensors, verdict: Verdict) -> Verdict:
         self._report(Progress("timing"))

@@ -13,9 +13,9 @@ class Judge:
     """`model_file` is opened only if a plain comparison fails: most jobs never pay for importing onnx."""
 
     def __init__(self, model_file: Path, tolerance: float, threads: int, on_step: Callable[[], None]) -> None:
-        self._model_file, self._tolerance = model_file, tolerance
+        self.model_file, self._tolerance = model_file, tolerance
         self._threads, self._on_step = threads, on_step
-        self.proven: set[str] = set()
+        self._proven: set[str] = set()
         # Why an output that was never wrong has proved nothing yet.
         self._doubts: dict[str, str] = {}
 
@@ -25,7 +25,7 @@ class Judge:
             from edged.graph.excuses import SecondLook
             from edged.graph.weights import open_model
 
-            look = SecondLook(open_model(self._model_file), self._threads, self._on_step)
+            look = SecondLook(open_model(self.model_file), self._threads, self._on_step)
             findings |= look.review(inputs, got, differing, self._tolerance)
         for name, finding in findings.items():
             if finding.wrong:
@@ -33,16 +33,21 @@ class Judge:
             if finding.unproven:
                 self._doubts.setdefault(name, finding.unproven)
             else:
-                self.proven.add(name)
+                self._proven.add(name)
         return None
 
-    def doubts(self) -> dict[str, str]:
-        """The outputs of which other inputs might prove more, and why these did not."""
-        doubts = {name: why for name, why in self._doubts.items() if name not in self.proven}
-        if not doubts:
-            return {}
+    @property
+    def has_blind_spots(self) -> bool:
+        """Whether some output has proved nothing, so that an error could hide behind it."""
+        return not self._proven.issuperset(self._doubts)
+
+    def doubt(self) -> str | None:
+        """Why the trials have proved nothing, where other inputs might."""
+        if not self.has_blind_spots:
+            return None if self._proven else "no inputs could be run"
         from edged.graph.unstable import fixed_outputs
         from edged.graph.weights import open_model
 
-        fixed = fixed_outputs(open_model(self._model_file).graph)
-        return {name: why for name, why in doubts.items() if name not in fixed}
+        fixed = fixed_outputs(open_model(self.model_file).graph)
+        doubts = [f"output {name!r} {why}" for name, why in self._doubts.items() if name not in fixed]
+        return None if self._proven - fixed else "; ".join(doubts[:3]) or None

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from edged.errors import InferenceFailed, InvalidModel
 from edged.graph.agreement import TOLERANCES, flattened
 from edged.jobs.verification.judge import Judge
-from edged.plan import Adjustments, Plan, Segment, Signature, Verdict
+from edged.plan import Adjustments, Plan, Precision, Segment, Signature, Verdict
 from edged.runtime.backend import Backend, DeviceFault, OutOfProfile
 from edged.runtime.executor import open_plan
 from edged.runtime.fallback import open_fallback
@@ -31,6 +31,12 @@ class Fault(NamedTuple):
     segment: Segment
     result: Literal["disagrees", "fails"]
     words: str
+
+
+class Inspection(NamedTuple):
+    faults: list[Fault]
+    # Whether every engine's own outputs proved something.
+    proves_engines: bool
 
 
 def ask(backend: Backend, inputs: Mapping[str, Any], outputs: list[str]) -> Values:
@@ -72,9 +78,9 @@ class Parts:
             _advance(trials, results)
         return None
 
-    def faults(self, plan: Plan) -> list[Fault]:
+    def inspect(self, plan: Plan) -> Inspection:
         """Gives each segment the CPU's values, so that none inherits the errors of those before it."""
-        found = []
+        faults, proven = [], 0
         for segment, trials in self._walk(plan):
             if segment.model_file is None:
                 break
@@ -83,13 +89,15 @@ class Parts:
             except FAILURES:
                 break
             if segment.target == "tensorrt" or short_name(self._task.provider) != CPU:
+                judge = self._judge(Path(segment.model_file), segment.precision)
                 try:
-                    if words := self._mismatch(plan, segment, Path(segment.model_file), trials, wanted):
-                        found.append(Fault(segment, "disagrees", words))
+                    if words := self._mismatch(plan, segment, judge, trials, wanted):
+                        faults.append(Fault(segment, "disagrees", words))
                 except FAILURES as error:
-                    return [*found, Fault(segment, "fails", str(error))]
+                    return Inspection([*faults, Fault(segment, "fails", str(error))], False)
+                proven += segment.target == "tensorrt" and not judge.doubt()
             _advance(trials, wanted)
-        return found
+        return Inspection(faults, proven == len(plan.engines))
 
     def hidden_mismatch(self, model_file: Path, trials: list[Tensors]) -> str | None:
         """Compares, on the provider, what goes into a graph's ties and random draws: its outputs may not show it."""
@@ -107,8 +115,10 @@ class Parts:
                 self._on_step()
                 with closing(open_fallback(exposed, provider, self._task.runtime)) as backend:
                     answers.append([flattened(ask(backend, inputs, names)) for inputs in trials])
-            judge = Judge(exposed, TOLERANCES["fp32"], self._task.runtime.threads, self._on_step)
-            return next(filter(None, map(judge.mismatch, trials, *answers)), None)
+            return next(filter(None, map(self._judge(exposed, "fp32").mismatch, trials, *answers)), None)
+
+    def _judge(self, model_file: Path, precision: Precision) -> Judge:
+        return Judge(model_file, TOLERANCES[precision], self._task.runtime.threads, self._on_step)
 
     def _walk(self, plan: Plan) -> Iterator[tuple[Segment, list[Values]]]:
         """Each segment, with the values of each trial so far. The caller adds the segment's own."""
@@ -135,15 +145,15 @@ class Parts:
         return results
 
     def _mismatch(
-        self, plan: Plan, segment: Segment, model_file: Path, trials: list[Values], wanted: list[Values | None]
+        self, plan: Plan, segment: Segment, judge: Judge, trials: list[Values], wanted: list[Values | None]
     ) -> str | None:
-        judge = Judge(model_file, TOLERANCES[segment.precision], self._task.runtime.threads, self._on_step)
         results = self._run(plan, segment, trials, self._task.provider, use_engines=True)
         inputs = [_inputs(segment, values) for values in trials]
         for given, got, want in zip(inputs, results, wanted, strict=True):
             if got and want and (words := judge.mismatch(given, flattened(got), flattened(want))):
                 return words
-        return self.hidden_mismatch(model_file, inputs) if segment.target == "fallback" and judge.doubts() else None
+        hidden = segment.target == "fallback" and judge.has_blind_spots
+        return self.hidden_mismatch(judge.model_file, inputs) if hidden else None
 
 
 def _inputs(segment: Segment, values: Values) -> Values:
