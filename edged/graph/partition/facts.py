@@ -1,0 +1,150 @@
+"""All that is known about each tensor, and from that, the range that an engine must accept for it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Sequence
+
+from onnx import ValueInfoProto
+
+from edged.graph.partition.flow import Flow
+from edged.graph.partition.survey import Seen, Survey
+from edged.graph.partition.types import Values, dtype_of, fixed_shape, sizes_of, with_sizes
+from edged.graph.walk import bodies
+from edged.plan import OTHER, Profile, Shape, ShapeRange, TensorSpec
+
+SHAPE_READERS = ("Shape", "Size")
+# For each operator, the inputs whose values decide the shape of its result.
+_DECIDING = {
+    **dict.fromkeys(["NonZero", "Unique", "ConstantOfShape", "HannWindow", "HammingWindow", "BlackmanWindow"], (0,)),
+    **dict.fromkeys(["Reshape", "Expand", "Tile", "TopK", "OneHot", "Compress", "Split", "Upsample"], (1,)),
+    **dict.fromkeys(["Squeeze", "Unsqueeze", "CenterCropPad", "Col2Im", "AffineGrid", "DFT"], (1,)),
+    **dict.fromkeys(["Range", "NonMaxSuppression"], (0, 1, 2)),
+    **dict.fromkeys(["Pad", "STFT"], (1, 3)),
+    "Resize": (1, 2, 3),
+    "Slice": (1, 2, 3, 4),
+    "MaxUnpool": (2,),
+}
+_LEAST_ROOM = 64
+_UNSEEN = Seen()
+
+
+class Facts:
+    def __init__(self, flow: Flow, types: Values, survey: Survey, profile: Profile) -> None:
+        self.flow = flow
+        self._survey, self._profile = survey, profile
+        described = (seen.described for seen in survey.values() if seen.described)
+        known = types | {value.name: value for value in map(ValueInfoProto.FromString, described)}
+        self._sizes = {name: self._proven_sizes(name, value) for name, value in known.items()}
+        # Without symbols, which TensorRT would take as a promise that two sizes are equal.
+        self.values = {name: with_sizes(value, self._sizes[name]) for name, value in known.items()}
+        self._dtypes = {name: dtype_of(value) for name, value in known.items()}
+        # Tensors whose values, and those whose shapes, do not follow from the shapes of the model's inputs.
+        self.data = {value.name for value in flow.model.graph.input}
+        self._open: set[str] = set()
+        self._open_sizes: set[Shape] = set()
+        # Tensors whose values reach some operator as sizes.
+        self._deciding: set[str] = set()
+        self._trace_data()
+        self._trace_deciders()
+
+    def dtype(self, name: str) -> str | None:
+        return self._dtypes.get(name)
+
+    def spec(self, name: str) -> TensorSpec:
+        return TensorSpec(name, self.dtype(name) or OTHER, self._sizes.get(name))
+
+    def typical_shape(self, name: str) -> Shape | None:
+        shapes = self._seen(name).shapes
+        return shapes[0] if shapes else fixed_shape(self.values.get(name))
+
+    def elements(self, name: str) -> int:
+        return math.prod(self.typical_shape(name) or ())
+
+    def magnitudes(self) -> dict[str, float]:
+        return {name: seen.magnitude for name, seen in self._survey.items()}
+
+    def shape_range(self, name: str, *, roomy: bool = False) -> ShapeRange | None:
+        """With `roomy`, sizes that depend on the data reach beyond what the trials happened to give."""
+        if name in self._profile:
+            return self._profile[name]
+        shapes = self._seen(name).shapes
+        if (fixed := fixed_shape(self.values.get(name))) is not None:
+            return ShapeRange(fixed, fixed, fixed)
+        proven = self._sizes.get(name)
+        loose = [
+            axis
+            for axis, sizes in enumerate(zip(*shapes, strict=False) if roomy and name in self._open else ())
+            if (proven is None or proven[axis] is None) and (len(set(sizes)) > 1 or sizes in self._open_sizes)
+        ]
+        return _span(shapes, loose)
+
+    def value_range(self, name: str, *, roomy: bool = False) -> ShapeRange | None:
+        """For a tensor that TensorRT may take as a shape tensor."""
+        values = self._seen(name).values if name in self._deciding else []
+        columns = zip(*values, strict=False) if roomy and name in self.data and name in self.flow.producer else ()
+        return _span(values, [index for index, seen in enumerate(columns) if len(set(seen)) > 1 and min(seen) >= 0])
+
+    def obstacle(self, name: str, allowed: Collection[str], *, entering: bool) -> str | None:
+        """Why a tensor cannot enter, or leave, an engine."""
+        dtype = self.dtype(name)
+        if dtype is None:
+            return f"the type of {name!r} is unknown; load the model with --sample"
+        if dtype not in allowed:
+            return f"{name!r} is of type {dtype}, which cannot pass into or out of an engine"
+        if entering and self.shape_range(name) is None:
+            if self._seen(name).shapes:
+                return f"the rank of {name!r} changes with the input, and an engine needs a fixed one"
+            return f"the shape of {name!r} is unknown; load the model with --sample"
+        return None
+
+    def _seen(self, name: str) -> Seen:
+        return self._survey.get(name, _UNSEEN)
+
+    def _proven_sizes(self, name: str, value: ValueInfoProto) -> tuple[int | None, ...] | None:
+        sizes = sizes_of(value)
+        for shape in self._seen(name).shapes if sizes is not None else ():
+            if len(shape) != len(sizes or ()) or any(
+                a not in (None, b) for a, b in zip(sizes or (), shape, strict=True)
+            ):
+                return None
+        return sizes
+
+    def _trace_data(self) -> None:
+        flow = self.flow
+        for node, reads, writes in zip(flow.nodes, flow.reads, flow.writes, strict=True):
+            inherits = not self._open.isdisjoint(reads)
+            from_data = inherits if node.op_type in SHAPE_READERS else not self.data.isdisjoint(reads)
+            if from_data or node.op_type.startswith("Random"):
+                self.data.update(writes)
+            deciding = reads if any(bodies(node)) else _deciding_inputs(node.op_type, node.input)
+            opens = not self.data.isdisjoint(deciding)
+            for name in writes if opens or inherits else ():
+                proven = self._sizes.get(name)
+                if proven is None or None in proven:
+                    self._open.add(name)
+                    for axis, sizes in enumerate(zip(*self._seen(name).shapes, strict=False) if opens else ()):
+                        if (proven is None or proven[axis] is None) and not inherits:
+                            self._open_sizes.add(sizes)
+
+    def _trace_deciders(self) -> None:
+        flow = self.flow
+        for node, reads, writes in reversed(list(zip(flow.nodes, flow.reads, flow.writes, strict=True))):
+            self._deciding.update(_deciding_inputs(node.op_type, node.input))
+            if any(bodies(node)) or (node.op_type not in SHAPE_READERS and not self._deciding.isdisjoint(writes)):
+                self._deciding.update(reads)
+
+
+def _deciding_inputs(op_type: str, inputs: Sequence[str]) -> list[str]:
+    places = (1,) if op_type.startswith("Reduce") else _DECIDING.get(op_type, ())
+    return [inputs[place] for place in places if place < len(inputs)]
+
+
+def _span(rows: Sequence[Shape], loose: Collection[int]) -> ShapeRange | None:
+    if len({len(row) for row in rows}) != 1:
+        return None
+    columns = list(enumerate(zip(*rows, strict=True)))
+    # Doubling keeps sizes that are equal or proportional so, which TensorRT checks.
+    low = tuple(min(1, *sizes) if axis in loose else min(sizes) for axis, sizes in columns)
+    high = tuple(max(2 * max(sizes), _LEAST_ROOM) if axis in loose else max(sizes) for axis, sizes in columns)
+    return ShapeRange(low, rows[0], high)

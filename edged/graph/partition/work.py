@@ -1,0 +1,53 @@
+"""Counts each node's multiply-adds for a typical request."""
+
+from __future__ import annotations
+
+import math
+
+from onnx import NodeProto
+
+from edged.graph.partition.facts import Facts
+from edged.graph.walk import all_nodes, bodies
+
+# Where each operator has its weights, or its right-hand matrix.
+_CONVOLUTIONS = {"Conv": 1, "ConvInteger": 1, "FusedConv": 1, "DeformConv": 1, "QLinearConv": 3}
+_PRODUCTS = {"MatMul", "MatMulInteger", "QLinearMatMul", "MatMulNBits", "MatMulIntegerToFloat", "DynamicQuantizeMatMul"}
+_RECURRENT = {"LSTM", "GRU", "RNN"}
+_ATTENTION = {"Attention", "MultiHeadAttention", "GroupQueryAttention", "QAttention"}
+HEAVY = {*_CONVOLUTIONS, *_PRODUCTS, *_RECURRENT, *_ATTENTION, "ConvTranspose", "Gemm", "QGemm", "Einsum"}
+_FREE = {"Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Shape", "Size", "Dropout"}
+
+
+def multiply_adds(node: NodeProto, facts: Facts) -> int:
+    """A node that multiplies no matrices counts one for each element that it writes. None counts less than one."""
+    if node.op_type in _FREE:
+        return 1
+    written = max((facts.elements(name) for name in node.output if name), default=0)
+    return max(1, written, _products(node, facts, written))
+
+
+def _products(node: NodeProto, facts: Facts, written: int) -> int:
+    op, shapes = node.op_type, [facts.typical_shape(name) or (1,) for name in node.input]
+    if op in _CONVOLUTIONS:
+        return written * math.prod(shapes[_CONVOLUTIONS[op]][1:])
+    if op == "ConvTranspose":
+        return math.prod(shapes[0]) * math.prod(shapes[1][1:])
+    if op in _PRODUCTS:
+        return written * shapes[0][-1]
+    if op in ("Gemm", "QGemm"):
+        rows = (facts.typical_shape(node.output[0]) or (1,))[0]
+        return written * math.prod(shapes[0]) // max(rows, 1)
+    if op in _RECURRENT:
+        return math.prod(shapes[0][:2]) * (math.prod(shapes[1]) + math.prod(shapes[2]))
+    if op in _ATTENTION and len(shapes) > 1 and len(shapes[1]) > 1:
+        # The second input holds the keys, or else the projections: either way each element meets a row of it.
+        return 2 * math.prod(shapes[0]) * shapes[1][-2]
+    if op == "Einsum":
+        terms = next(a.s for a in node.attribute if a.name == "equation").decode().replace(" ", "").split("->")[0]
+        sizes: dict[str, int] = {}
+        for term, shape in zip(terms.split(","), shapes, strict=False):
+            sizes.update(zip(term.replace("...", "." * (len(shape) - len(term) + 3)), shape, strict=False))
+        return math.prod(sizes.values())
+    # What happens in a body is not surveyed, so each weight of a heavy node there counts as used once.
+    heavy = [inner for body in bodies(node) for inner in all_nodes(body) if inner.op_type in HEAVY]
+    return sum(max(written, *map(facts.elements, inner.input)) for inner in heavy)

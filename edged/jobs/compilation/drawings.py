@@ -1,0 +1,107 @@
+"""A piece as TensorRT gets it: an ONNX file, and the settings to build it with."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Collection
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+
+from edged.compiler.builder import BuildSettings, key_ingredients
+from edged.graph.partition.digest import Digests
+from edged.graph.partition.flow import Piece
+from edged.graph.partition.placement import Placer
+from edged.graph.partition.split import weights_by_member
+from edged.graph.partition.types import fixed_shape, with_sizes
+from edged.graph.precision import is_quantized, overflowing_nodes
+from edged.graph.weights import save_model
+from edged.plan import Precision, Profile, ShapeRange
+from edged.store.cache import Key
+from edged.store.durable import explained, text_digest
+from edged.tasks import CompileTask
+
+# The shapes that an engine takes: with room where the data decides them, as seen in the trials, or the typical ones.
+Reach = Literal["roomy", "seen", "typical"]
+
+
+class Drafter:
+    def __init__(self, task: CompileTask, placer: Placer) -> None:
+        self.task, self.placer, self.digests = task, placer, Digests()
+        self.saved: set[Path] = set()
+        facts = placer.facts
+        overflowing = overflowing_nodes(facts.flow.model.graph, facts.magnitudes()) if task.precision == "fp16" else []
+        self.fp32_nodes = set(overflowing)
+
+    def draw(self, piece: Piece, reach: Reach = "seen", also_fp32: Collection[str] = ()) -> Drawing:
+        facts, flow, task = self.placer.facts, self.placer.flow, self.task
+        shapes: Profile = {}
+        values: Profile = {}
+        for name in piece.inputs:
+            if fixed_shape(facts.values[name]) is None and (span := facts.shape_range(name, roomy=reach == "roomy")):
+                shapes[name] = _typical(span) if reach == "typical" else span
+            if span := facts.value_range(name, roomy=reach == "roomy"):
+                values[name] = _typical(span) if reach == "typical" else span
+        names = [flow.names[index] for index in piece.nodes]
+        pinned = [name for name in names if name in self.fp32_nodes or name in also_fp32]
+        halved = task.precision == "fp16" and len(pinned) < len(names)
+        settings = BuildSettings(
+            profile=shapes,
+            value_ranges=values,
+            precision="fp16" if halved else "fp32",
+            fp32_nodes=pinned if halved else [],
+            optimization_level=task.optimization_level,
+            memory_budget=task.memory_limit,
+        )
+        return Drawing(self, piece, settings)
+
+    def draw_fallback(self, piece: Piece) -> Drawing:
+        return Drawing(self, piece, BuildSettings())
+
+    def keep_only(self, files: Collection[Path]) -> None:
+        """Also clears what earlier processes left."""
+        for path in Path(self.task.folder).glob("segment-*"):
+            if path.with_name(path.name.removesuffix(".data")) not in files:
+                path.unlink()
+                self.saved.discard(path)
+
+
+class Drawing:
+    def __init__(self, drafter: Drafter, piece: Piece, settings: BuildSettings) -> None:
+        self._drafter, self.piece, self.settings = drafter, piece, settings
+        self._model = drafter.placer.flow.extract(piece, drafter.placer.facts.values)
+        # Taken before the sizes below are fixed, so that another profile is a change and not another graph.
+        self.graph_digest = drafter.digests.of(self._model)
+        fixed = {}
+        for value in self._model.graph.input:
+            if span := settings.profile.get(value.name):
+                fixed[value.name] = [low if low == high else None for low, high in zip(span.min, span.max, strict=True)]
+                value.CopyFrom(with_sizes(value, fixed[value.name]))
+        self.digest = text_digest(self.graph_digest + msgspec.json.encode(fixed).decode())[:24]
+        self._path = Path(drafter.task.folder) / f"segment-{self.digest}.onnx"
+
+    @property
+    def precision(self) -> Precision:
+        return "int8" if is_quantized(self._model.graph) else self.settings.precision
+
+    @functools.cached_property
+    def weight_bytes(self) -> int:
+        return sum(weights_by_member(self._drafter.placer, self.piece))
+
+    def key(self, settings: BuildSettings) -> Key:
+        return Key("engine", {**self._drafter.task.toolchain, **key_ingredients(settings), "graph": self.graph_digest})
+
+    def file(self) -> Path:
+        if self._path not in self._drafter.saved:
+            with explained("write", self._path):
+                save_model(self._model, self._path)
+            self._drafter.saved.add(self._path)
+        return self._path
+
+    def discard_file(self) -> None:
+        self._drafter.keep_only(self._drafter.saved - {self._path})
+
+
+def _typical(span: ShapeRange) -> ShapeRange:
+    return ShapeRange(span.opt, span.opt, span.opt)

@@ -1,0 +1,132 @@
+"""Finds the segments and their engines. The result follows from the journal and the cache alone."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from edged.compiler.oracle import Oracle
+from edged.graph.partition.flow import Piece
+from edged.graph.partition.placement import Layout
+from edged.graph.partition.rewrites import rules_for
+from edged.graph.partition.split import halves, weights_by_member
+from edged.jobs.compilation.blame import Inquiry, fault_text
+from edged.jobs.compilation.drawings import Drafter, Drawing
+from edged.jobs.compilation.journal import FAULTS, Journal
+from edged.jobs.compilation.meter import Meter
+from edged.jobs.compilation.parser_rounds import ParserRounds, Unexplained
+from edged.jobs.compilation.workshop import Engine, Workshop
+from edged.store.ledger import Outcome
+
+
+class Lost(NamedTuple):
+    """TensorRT would take it, but its build ran short of memory or time."""
+
+    piece: Piece
+    shortage: Outcome
+
+
+class Found(NamedTuple):
+    """For each engine of the layout, what became of it, in running order. A Drawing is an engine that is not built."""
+
+    layout: Layout
+    fates: dict[Piece, list[Engine | Drawing | Lost]]
+
+
+class GraphRewritten(Exception):
+    """A rewrite was ruled, so the search starts again on a new graph."""
+
+
+class _Ruled(Exception):
+    pass
+
+
+class Search:
+    def __init__(self, oracle: Oracle, drafter: Drafter, workshop: Workshop, journal: Journal, meter: Meter) -> None:
+        self._drafter, self._workshop, self._journal, self._meter = drafter, workshop, journal, meter
+        self._placer, self._flow = drafter.placer, drafter.placer.flow
+        self._parser = ParserRounds(oracle, drafter, journal, meter)
+        self._barred = oracle.barred(self._flow.model)
+        self._members_done = self._members_in_all = 0
+
+    def run(self) -> Found:
+        task = self._drafter.task
+        while True:
+            try:
+                layout = self._lay_out()
+                if task.target or not task.build:
+                    return Found(layout, {piece: [self._drafter.draw(piece, "roomy")] for piece in layout.engines})
+                self._members_done, self._members_in_all = 0, sum(len(piece.members) for piece in layout.engines)
+                return Found(layout, {piece: self._fit(piece, layout) for piece in layout.engines})
+            except _Ruled:
+                continue
+
+    def _lay_out(self) -> Layout:
+        journal, positions = self._journal, self._flow.positions
+        self._drafter.fp32_nodes.update(journal.adjustments.fp32_nodes, journal.rulings("fp32"))
+        named = journal.adjustments.demoted | journal.rulings("exclude") | self._barred
+        excluded = {positions[name]: reason for name, reason in named.items() if name in positions}
+        cuts = {positions[name] for name in journal.rulings("cut") if name in positions}
+        try:
+            layout = self._parser.settle(excluded, cuts)
+        except Unexplained as refusal:
+            piece = refusal.piece
+            self._try_rewrites(piece.nodes, str(refusal))
+            inquiry = Inquiry(self._drafter, journal, set(piece.nodes) - set(piece.members), self._parse_trial)
+            inquiry.narrow(piece, Outcome("refused", str(refusal)))
+            raise _Ruled from None
+        for index in sorted(self._parser.refused & layout.reasons.keys()):
+            self._try_rewrites([index], layout.reasons[index])
+        return layout
+
+    def _try_rewrites(self, nodes: Iterable[int], reason: str) -> None:
+        fitting = rules_for((self._flow.nodes[index] for index in nodes), self._placer.facts.values)
+        if untried := [rule for rule in fitting if rule not in self._journal.rulings("rewrite")]:
+            self._journal.rule("rewrite", untried, reason)
+            raise GraphRewritten
+
+    def _fit(self, piece: Piece, layout: Layout) -> list[Engine | Drawing | Lost]:
+        """Builds a piece, in parts if it must. Raises _Ruled if TensorRT refuses it."""
+        masses = [weights + 1 for weights in weights_by_member(self._placer, piece)]
+        parts = halves(self._placer, piece, layout.riders, masses)
+        result = self._engine(piece, splittable=parts is not None)
+        if isinstance(result, Outcome) and result.kind in FAULTS:
+            self._try_rewrites(piece.nodes, fault_text(result))
+            inquiry = Inquiry(self._drafter, self._journal, layout.riders, self._build_trial)
+            inquiry.narrow(piece, result, self._workshop.suspects)
+            raise _Ruled
+        if isinstance(result, Outcome) and parts and self._smaller_may_fit(piece, layout, masses):
+            return [fate for part in parts for fate in self._fit(part, layout)]
+        self._members_done += len(piece.members)
+        return [Lost(piece, result) if isinstance(result, Outcome) else result]
+
+    def _engine(self, piece: Piece, *, splittable: bool) -> Engine | Outcome:
+        def on_progress(fraction: float | None) -> None:
+            done = self._members_done + (fraction or 0) * len(piece.members)
+            self._meter.building("building engines", done / self._members_in_all)
+
+        roomy = self._drafter.draw(piece, "roomy")
+        result = self._workshop.engine(roomy, on_progress, splittable=splittable)
+        # The room is a guess, and TensorRT may find that it contradicts the graph. No node is to blame for that.
+        if isinstance(result, Outcome) and result.kind in FAULTS:
+            return self._workshop.engine(self._drafter.draw(piece), on_progress, splittable=splittable)
+        return result
+
+    def _smaller_may_fit(self, piece: Piece, layout: Layout, masses: list[int]) -> bool:
+        """After a real shortage, one small build tells a limit that is too low for anything from a large piece."""
+        journal, workshop = self._journal, self._workshop
+        ran_short = any(outcome.kind not in FAULTS for outcome in journal.outcomes("build ").values())
+        if ran_short and not (workshop.given_up or workshop.has_engines or journal.honours_old_shortages):
+            alone = (
+                self._flow.piece([index], layout.riders) for _, index in sorted(zip(masses, piece.members, strict=True))
+            )
+            if lightest := next(filter(self._placer.can_stand_alone, alone), None):
+                workshop.probe(self._drafter.draw(lightest), lambda _: self._meter.busy("trying a small build"))
+        return workshop.given_up is None
+
+    def _build_trial(self, drawing: Drawing) -> Outcome | None:
+        return self._workshop.trial(drawing, lambda _: self._meter.busy("finding the nodes that TensorRT cannot build"))
+
+    def _parse_trial(self, drawing: Drawing) -> Outcome | None:
+        refusals = self._parser.ask(drawing.piece)
+        return Outcome("refused", str(refusals)) if refusals else None

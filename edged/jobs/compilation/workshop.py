@@ -1,0 +1,192 @@
+"""Builds engines, or finds them in the cache, and enters each attempt in the journal."""
+
+from __future__ import annotations
+
+import contextlib
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+from msgspec.structs import replace
+
+from edged.compiler.builder import BuildSettings, Refused, build_engine, ever_cheaper
+from edged.compiler.library import load_library
+from edged.compiler.progress import OnProgress
+from edged.errors import OutOfMemory
+from edged.jobs.compilation.drawings import Drawing
+from edged.jobs.compilation.forecast import LARGE_WEIGHTS, Forecast, own_memory, trim_heap
+from edged.jobs.compilation.journal import FAULTS, Journal
+from edged.jobs.report import Report
+from edged.plan import Profile
+from edged.store.cache import Entry, Key
+from edged.store.durable import explained
+from edged.store.layout import Store
+from edged.store.ledger import Outcome
+from edged.tasks import ENGINE_FILE, CompileTask, EngineBuilt, Lookup
+from edged.text import size_text
+
+_SHAPE_VALUES_FILE = "shape-values.json"
+_TIMING_FILE = "timing.cache"
+_MOST_SHORTAGES = 24
+# A heap that has grown by this share of the limit is worth a new process.
+_WASTED_HEAP = 0.1
+
+
+class Engine(NamedTuple):
+    drawing: Drawing
+    entry: Entry
+
+    @property
+    def shape_values(self) -> Profile:
+        with explained("read", self.entry.folder):
+            return msgspec.json.decode((self.entry.folder / _SHAPE_VALUES_FILE).read_bytes(), type=Profile)
+
+
+class NeedsFreshProcess(Exception):
+    pass
+
+
+class WouldBuild(Exception):
+    """Raised in place of a build while old shortages are honoured: that replay is only to find cached engines."""
+
+
+class Workshop:
+    def __init__(self, task: CompileTask, store: Store, journal: Journal, report: Report) -> None:
+        self._task, self._store, self._journal, self._report = task, store, journal, report
+        self._timing_key = Key("timing", task.toolchain)
+        self._forecast = Forecast(store.notes, f"{self._timing_key.digest} {task.precision}", task.memory_limit)
+        self._looked_up: dict[str, Entry | None] = {}
+        self._heap_is_large = False
+        # The nodes that TensorRT named in its latest refusal.
+        self.suspects: list[str] = []
+        # Once set, it is the outcome of whatever is not in the cache.
+        self.given_up: Outcome | None = None
+
+    def engine(self, drawing: Drawing, on_progress: OnProgress, *, splittable: bool) -> Engine | Outcome:
+        """Tries ever cheaper settings while they run short. What is `splittable` is not tried against the forecast."""
+        journal, size_step = self._journal, f"size {drawing.digest}"
+        for settings in ever_cheaper(drawing.settings):
+            key = drawing.key(settings)
+            step = f"build {key.digest}"
+            # One crash may be somebody's kill. Narrowing down what is sound would cut an engine in two for good.
+            if (outcome := journal.outcome(step)) and outcome.kind == "crashed":
+                step += " again"
+            if not (outcome := journal.outcome(step)):
+                foreseen = journal.outcome(size_step) if splittable else None
+                if (not foreseen or self._is_cached(key)) and (entry := self._look_up(key)):
+                    return Engine(drawing, entry)
+                if stop := foreseen or self.given_up or self._too_many_shortages():
+                    return stop
+                if splittable and (doom := self._foresee(drawing)):
+                    return journal.record(size_step, doom)
+                result = self._build(step, drawing, settings, on_progress, key)
+                if isinstance(result, Entry):
+                    return Engine(drawing, result)
+                outcome = result
+            assert outcome
+            if outcome.kind in FAULTS or (splittable and outcome.kind == "board_down"):
+                return outcome
+        assert outcome
+        if outcome.kind == "memory":
+            self._forecast.saw_shortage(drawing.weight_bytes)
+        return outcome
+
+    def trial(self, drawing: Drawing, on_progress: OnProgress) -> Outcome | None:
+        """Whether a piece builds. The engine is not kept."""
+        step = f"trial {drawing.key(drawing.settings).digest}"
+        if self._journal.passed(step):
+            return None
+        if outcome := self._journal.outcome(step):
+            return outcome
+        result = self._build(step, drawing, drawing.settings, on_progress, None)
+        drawing.discard_file()
+        if isinstance(result, Outcome):
+            return result
+        self._journal.record_pass(step)
+        return None
+
+    def probe(self, smallest: Drawing, on_progress: OnProgress) -> None:
+        """Gives up if even this runs short."""
+        outcome = self.trial(smallest, on_progress)
+        if outcome and outcome.kind not in FAULTS:
+            self.given_up = outcome
+
+    @property
+    def has_engines(self) -> bool:
+        return any(self._looked_up.values())
+
+    def _is_cached(self, key: Key) -> bool:
+        return key.digest in self._store.cache.digests()
+
+    def _look_up(self, key: Key) -> Entry | None:
+        if self._journal.honours_old_shortages and not self._is_cached(key):
+            raise WouldBuild
+        if key.digest not in self._looked_up:
+            found = self._store.cache.find(key)
+            self._looked_up[key.digest] = found if isinstance(found, Entry) else None
+            self._report(
+                Lookup(key.digest) if isinstance(found, Entry) else Lookup(key.digest, found.reason, found.detail)
+            )
+        return self._looked_up[key.digest]
+
+    def _too_many_shortages(self) -> Outcome | None:
+        shortages = [outcome for outcome in self._journal.outcomes("build ").values() if outcome.kind not in FAULTS]
+        return shortages[-1] if len(shortages) >= _MOST_SHORTAGES else None
+
+    def _foresee(self, drawing: Drawing) -> Outcome | None:
+        need, weights = self._forecast.need(drawing.weight_bytes), drawing.weight_bytes
+        if need <= self._task.memory_limit or weights < LARGE_WEIGHTS:
+            return None
+        self._insist_on_clean_heap()
+        return self._journal.shortage(f"{size_text(weights)} of weights would need about {size_text(need)}")
+
+    def _insist_on_clean_heap(self) -> None:
+        if self._heap_is_large:
+            raise NeedsFreshProcess
+
+    def _build(
+        self, step: str, drawing: Drawing, settings: BuildSettings, on_progress: OnProgress, key: Key | None
+    ) -> Entry | Outcome | None:
+        if self._journal.honours_old_shortages:
+            raise WouldBuild
+        self._insist_on_clean_heap()
+        file = drawing.file()
+        trim_heap()
+        heap = own_memory("RssAnon")
+        with self._store.scratch() as folder, self._timing_cache() as timing_cache:
+            try:
+                with self._journal.risking(step), self._forecast.measuring(drawing.weight_bytes):
+                    settings = replace(settings, timing_cache=timing_cache)
+                    shape_values = build_engine(file, folder / ENGINE_FILE, settings, on_progress)
+            except Refused as refusal:
+                self.suspects = refusal.suspects
+                return self._journal.record(step, Outcome("refused", str(refusal)))
+            except OutOfMemory as error:
+                return self._journal.record(step, self._journal.shortage(str(error)))
+            finally:
+                if drawing.weight_bytes >= LARGE_WEIGHTS:
+                    trim_heap()
+                    self._heap_is_large = own_memory("RssAnon") - heap > _WASTED_HEAP * self._task.memory_limit
+            if key is None:
+                return None
+            extra = {_SHAPE_VALUES_FILE: msgspec.json.encode(shape_values)}
+            entry = self._looked_up[key.digest] = self._store.cache.commit(key, folder, extra)
+        self._report(EngineBuilt(key.digest))
+        return entry
+
+    @contextlib.contextmanager
+    def _timing_cache(self) -> Iterator[Path | None]:
+        """A copy, as the builder replaces the file and an entry must not change."""
+        if not load_library().uses_timing_cache:
+            yield None
+            return
+        with self._store.scratch() as folder:
+            file = folder / _TIMING_FILE
+            if isinstance(entry := self._store.cache.check(self._timing_key.digest), Entry):
+                with contextlib.suppress(OSError):
+                    shutil.copyfile(entry.folder / _TIMING_FILE, file)
+            yield file
+            if file.exists():
+                self._store.cache.commit(self._timing_key, folder)
