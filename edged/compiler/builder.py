@@ -25,7 +25,8 @@ from edged.store.durable import explained, write_file
 
 # Raise it when a change here or in the FP16 conversion makes different engines of the same ingredients.
 _RECIPE = 1
-_DEVICE_FAILURE = re.compile(r"Cuda (Runtime|Driver) \(|illegal memory access|CUDA initialization failure")
+# After these, every later build in the process would fail, through no fault of its graph.
+_DEVICE_LOST = re.compile("illegal (memory access|instruction)|misaligned address|launch (failure|timed)|side assert")
 
 
 class BuildSettings(Struct, frozen=True, kw_only=True):
@@ -176,8 +177,8 @@ def _add_profile(library: Library, parsed: Parsed, config: Any, settings: BuildS
         needed = True
         if tensor.is_shape_tensor:
             shape_values[tensor.name] = span
-    if needed:
-        config.add_optimization_profile(profile)
+    if needed and config.add_optimization_profile(profile) < 0:
+        raise Refused(f"TensorRT refuses the shape profile: {shortened(library.log.take_errors())}")
     return shape_values
 
 
@@ -208,7 +209,7 @@ def build_failure(errors: str, skipped_for_memory: str | None, nodes: Collection
         return OutOfMemory(f"TensorRT's builder ran out of memory: {words}")
     if skipped_for_memory and "Could not find any implementation" in errors:
         return OutOfMemory(f"TensorRT's builder ran out of memory: {shortened(skipped_for_memory)}")
-    if _DEVICE_FAILURE.search(errors):
+    if _DEVICE_LOST.search(errors):
         return JobFailed(f"the GPU failed during a build: {words}")
     named = [name for name in nodes if name and name in errors]
     suspects = [name for name in named if re.search(rf"(?<![\w/.]){re.escape(name)}(?![\w/])", errors)]

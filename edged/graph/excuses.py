@@ -22,6 +22,7 @@ _SCATTER_MULTIPLE = 4
 # Beyond this tolerance, agreement says nothing.
 _LOOSEST = 0.25
 _NOISE_PAIRS = 4
+_ROWS_TRIED = 32
 
 
 class SecondLook:
@@ -39,7 +40,7 @@ class SecondLook:
         tolerance = max(tolerance, self._least_tolerance)
         findings = {name: compare(got.get(name), want[name], tolerance) for name in want}
         if doubtful := [name for name in want if findings[name].wrong and name in got]:
-            reruns = [self._run(unstable.unseeded(self._model), inputs, optimize) for optimize in (False, True)]
+            reruns = [self._run(unstable.reseeded(self._model, 1 + fused), inputs, fused) for fused in (False, True)]
             for name in doubtful:
                 others = [rerun[name] for rerun in reruns if name in rerun]
                 findings[name] = _beside_reruns(got[name], want[name], others, tolerance, name in self._random)
@@ -47,7 +48,7 @@ class SecondLook:
             draws = self._draws(inputs, tolerance)
             for name in tied:
                 others = [draw[name] for draw in draws if name in draw]
-                findings[name] = beside_draws(got[name], want[name], others, tolerance) or findings[name]
+                findings[name] = _beside_draws(got[name], want[name], others, tolerance) or findings[name]
         return findings
 
     def _session(self, model: ModelProto, optimize: bool = False) -> CpuSession:
@@ -92,30 +93,50 @@ def _beside_reruns(got: Array, want: Array, reruns: Sequence[Array], tolerance: 
     return finding
 
 
-def beside_draws(got: Array, want: Array, draws: Sequence[Array], tolerance: float) -> Finding | None:
+def _beside_draws(got: Array, want: Array, draws: Sequence[Array], tolerance: float) -> Finding | None:
     """The finding if ties explain how `got` differs, as it differs no more than the `draws` do; else None."""
-    if not draws or got.dtype != want.dtype or got.ndim != want.ndim:
+    if not draws or got.dtype != want.dtype or got.ndim != want.ndim or (_is_finite(want) and not _is_finite(got)):
         return None
-    tied = Finding(unproven="hangs on near ties, which rounding decides")
-    if _is_finite(want) and not _is_finite(got):
+    reach = np.max([np.abs(np.subtract(draw.shape, want.shape)) for draw in draws], axis=0)
+    if np.any(np.abs(np.subtract(got.shape, want.shape)) > _SCATTER_MULTIPLE * reach):
         return None
-    if any(draw.shape != want.shape for draw in draws):
-        reach = np.max([np.abs(np.subtract(draw.shape, want.shape)) for draw in draws], axis=0)
-        return tied if np.all(np.abs(np.subtract(got.shape, want.shape)) <= _SCATTER_MULTIPLE * reach) else None
-    if got.shape != want.shape:
+    same = _rows_in_common(got, want, tolerance)
+    if same < min(_rows_in_common(draw, want, tolerance) for draw in draws) / _SCATTER_MULTIPLE - 0.1:
         return None
+    proven = same >= 0.5 and proves_something(want)
+    if not reach.any():
+        off = errors(got, want) > tolerance
+        if _strays_further(got, want, off, draws, tolerance):
+            return None
+        proven |= bool(np.mean(off) <= 0.5) and proves_something(want[~off])
+    return Finding() if proven else Finding(unproven="hangs on near ties, which rounding decides")
+
+
+def _strays_further(got: Array, want: Array, off: Array, draws: Sequence[Array], tolerance: float) -> bool:
     moved = np.any([errors(draw, want) > tolerance for draw in draws], axis=0)
     # A few draws do not find every tie.
-    if np.count_nonzero((errors(got, want) > tolerance) & ~moved) > np.count_nonzero(moved) / 4:
-        return None
+    if np.count_nonzero(off & ~moved) > np.count_nonzero(moved) / 4:
+        return True
     # Ties reorder values, and swap in others much like them.
     for arrange in (np.ravel, _sorted) if want.dtype.kind in "fiub" else ():
         usual = max(_distance(arrange(draw), arrange(want)) for draw in draws)
-        if _distance(arrange(got), arrange(want)) > _SCATTER_MULTIPLE * usual + tolerance * _distance(
-            want, np.zeros_like(want)
-        ):
-            return None
-    return Finding() if np.mean(moved) <= 0.5 and proves_something(want[~moved]) else tied
+        allowed = _SCATTER_MULTIPLE * usual + tolerance * _distance(want, np.zeros_like(want))
+        if _distance(arrange(got), arrange(want)) > allowed:
+            return True
+    return False
+
+
+def _rows_in_common(got: Array, want: Array, tolerance: float) -> float:
+    """The share of rows that the reference has too, wherever they stand: near ties shuffle a list of detections."""
+    if want.ndim < 2 or want.dtype.kind not in "fiu" or not (got.size and want.size) or got.shape[-1] != want.shape[-1]:
+        return 0
+    rows, wanted = got.reshape(-1, got.shape[-1]), want.reshape(-1, want.shape[-1])
+    # Padding would match whatever the rest is.
+    rows = rows[np.any(rows != rows[:, :1], axis=1)]
+    slack = tolerance * np.abs(wanted).max(axis=0) if want.dtype.kind == "f" else 0
+    tried = rows[:: 1 + len(rows) // _ROWS_TRIED]
+    with np.errstate(invalid="ignore"):
+        return sum(bool((np.abs(wanted - row) <= slack).all(axis=1).any()) for row in tried) / max(len(tried), 1)
 
 
 def _largest_error(got: Array, want: Array) -> float:

@@ -27,8 +27,7 @@ _NOISE = "/edged/noise"
 
 
 def draws_at_random(node: NodeProto) -> bool:
-    # Dropout's third input is its training mode.
-    return any(n.op_type in RANDOM or (n.op_type == "Dropout" and len(n.input) > 2) for n in with_nested(node))
+    return any(map(_is_random, with_nested(node)))
 
 
 def decides(node: NodeProto) -> bool:
@@ -77,13 +76,14 @@ def with_outputs(model: ModelProto, names: Iterable[str]) -> ModelProto:
     return copy
 
 
-def unseeded(model: ModelProto) -> ModelProto:
-    """A seed gives the same numbers on the same backend only."""
+def reseeded(model: ModelProto, seed: int) -> ModelProto:
+    """Left alone, onnxruntime draws the same numbers in each session of a process, and no other backend would."""
     copy = ModelProto()
     copy.CopyFrom(model)
-    for node in all_nodes(copy.graph):
+    for number, node in enumerate(filter(_is_random, all_nodes(copy.graph)), seed * 7919):
         for attribute in [attribute for attribute in node.attribute if attribute.name == "seed"]:
             node.attribute.remove(attribute)
+        node.attribute.append(helper.make_attribute("seed", number if node.op_type == "Dropout" else float(number)))
     return copy
 
 
@@ -140,6 +140,11 @@ def with_nested(node: NodeProto) -> Iterator[NodeProto]:
     yield node
     for body in bodies(node):
         yield from all_nodes(body)
+
+
+def _is_random(node: NodeProto) -> bool:
+    # Dropout's third input is its training mode.
+    return node.op_type in RANDOM or (node.op_type == "Dropout" and len(node.input) > 2)
 
 
 def _decides(node: NodeProto) -> bool:

@@ -93,7 +93,10 @@ class _Verification:
                 raise
             return verdict_on([Fault(plan.segments[0], "fails", str(error))])
         if verdict.result == "disagrees" or (self._typical and self._judge.has_blind_spots):
-            return self._by_segment(plan, verdict)
+            verdict = self._by_segment(plan, verdict)
+        if verdict.result == "agrees" and verdict.slower and verdict.plan_seconds and verdict.fallback_seconds:
+            ratio = verdict.plan_seconds / verdict.fallback_seconds
+            return replace(verdict, detail=f"the plan takes {ratio:.1f} times as long as {self._task.provider}")
         return verdict
 
     def _by_segment(self, plan: Plan, verdict: Verdict) -> Verdict:
@@ -109,9 +112,7 @@ class _Verification:
             # Each is within the tolerance alone, and together they are not.
             coarse = [name for engine in plan.engines if engine.precision != "fp32" for name in engine.nodes]
             return replace(verdict, retry_with=Adjustments(coarse) if coarse else None)
-        if proves_engines:
-            return replace(verdict, result="agrees", detail=verdict.detail if verdict.slower else "")
-        return verdict
+        return replace(verdict, result="agrees", detail="") if proves_engines else verdict
 
     def _compare(self, backend: Backend) -> Verdict:
         outside = None
@@ -154,9 +155,7 @@ class _Verification:
                 )
             except OutOfProfile:  # Random draws can decide a size.
                 return verdict
-        ratio = result.plan_seconds / result.fallback_seconds
-        detail = f"the plan takes {ratio:.1f} times as long as {fallback.name}" if result.slower else verdict.detail
-        return replace(verdict, detail=detail, **result._asdict())
+        return replace(verdict, **result._asdict())
 
     def _inputs(self, trial: Trial) -> Tensors:
         return load_tensors(self._folder / trial.inputs)

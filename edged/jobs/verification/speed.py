@@ -19,19 +19,14 @@ class Race(NamedTuple):
     slower: bool
 
 
-def race(
-    plan: Callable[[], object],
-    fallback: Callable[[], object],
-    on_step: Callable[[], None],
-    clock: Callable[[], float] = time.perf_counter,
-) -> Race:
+def race(plan: Callable[[], object], fallback: Callable[[], object], on_step: Callable[[], None]) -> Race:
     """The two take turns, so that a busy spell slows both. The plan is `slower` only if it loses every round."""
 
     def timed(call: Callable[[], object]) -> float:
         on_step()
-        start = clock()
+        start = time.perf_counter()
         call()
-        return clock() - start
+        return time.perf_counter() - start
 
     def medians(pairs: list[tuple[float, float]]) -> tuple[float, float]:
         return statistics.median(pair[0] for pair in pairs), statistics.median(pair[1] for pair in pairs)

@@ -1,0 +1,146 @@
+"""A candidate here is the reference with an error put in before its decisions: a small one, or a real one."""
+
+import numpy as np
+import pytest
+
+from edged.graph.agreement import TOLERANCES, disagreement
+from edged.graph.excuses import SecondLook
+from tests.support.graphs import parse, run, seeded
+
+FP16 = TOLERANCES["fp16"]
+# Few distinct values, so that ties are everywhere.
+TIED = np.round(seeded(1, 8, 400) * 4) / 4
+BOXES = np.random.default_rng(0).uniform(0, 60, (1, 400, 1)).astype(np.float32) + np.float32([0, 0, 9, 9])
+DECISIONS = {
+    "ArgMax": ("int64[1,400]", "y = ArgMax<axis=1, keepdims=0>(s)"),
+    "TopK": ("int64[1,8,5]", "k = Constant<value_ints=[5]>() v, y = TopK(s, k)"),
+    "TopK and Gather": (
+        "float[1,8,5,4]",
+        "k = Constant<value_ints=[5]>() v, i = TopK(s, k) b = Squeeze(boxes) y = Gather(b, i)",
+    ),
+    "NMS": (
+        "int64[?,3]",
+        """most = Constant<value_ints=[400]>() iou = Constant<value_floats=[0.5]>()
+           least = Constant<value_floats=[2.0]>() y = NonMaxSuppression(boxes, s, most, iou, least)""",
+    ),
+    "a threshold": ("bool[1,8,400]", "half = Constant<value_float=0.5>() y = Greater(s, half)"),
+    "a Cast": ("int32[1,8,400]", "y = Cast<to=6>(s)"),
+    "a body": (
+        "int64[1,400]",
+        """yes = Constant<value=bool {1}>() y = If(yes) <
+               then_branch = a () => (int64[1,400] p) { p = ArgMax<axis=1, keepdims=0>(s) },
+               else_branch = b () => (int64[1,400] q) { q = ArgMin<axis=1, keepdims=0>(s) }>""",
+    ),
+}
+
+
+def review(model, inputs, got, tolerance=FP16):
+    want = run(model, **inputs)
+    assert disagreement(got, want, tolerance), "the plain comparison should have failed"
+    return SecondLook(model, 1, lambda: None).review(inputs, got, want, tolerance)["y"]
+
+
+def deciding(name):
+    output, nodes = DECISIONS[name]
+    return parse(f"(float[1,8,400] x) => ({output} y) {{ s = Identity(x) {nodes} }}", boxes=BOXES)
+
+
+@pytest.mark.parametrize("name", DECISIONS)
+def test_rounding_that_breaks_ties_is_no_mismatch(name):
+    model = deciding(name)
+    for seed in range(1, 6):
+        got = run(model, x=TIED + seeded(*TIED.shape, seed=seed, scale=3e-3))
+        assert review(model, {"x": TIED}, got).wrong is None
+
+
+@pytest.mark.parametrize("name", DECISIONS)
+def test_a_real_error_before_a_decision_is_one(name):
+    model = deciding(name)
+    assert review(model, {"x": TIED}, run(model, x=TIED + seeded(*TIED.shape, seed=1, scale=2))).wrong
+
+
+def test_one_tie_alone_is_always_found():
+    model = parse("(float[1,50] x) => (int64[1] y) { y = ArgMax<axis=1, keepdims=0>(x) }")
+    for other in range(1, 20):
+        x = np.zeros((1, 50), np.float32)
+        x[0, [0, other]] = 1
+        finding = review(model, {"x": x}, {"y": np.array([other])})
+        assert (finding.wrong, finding.unproven) == (None, "hangs on near ties, which rounding decides")
+
+
+def test_a_clear_winner_admits_no_other():
+    model = parse("(float[1,3] x) => (int64[1] y) { y = ArgMax<axis=1, keepdims=0>(x) }")
+    assert review(model, {"x": np.float32([[1, 0.9, 0]])}, {"y": np.array([1])}).wrong
+
+
+def test_values_that_no_tie_touches_still_prove_an_output():
+    model = deciding("ArgMax")
+    finding = review(model, {"x": TIED}, run(model, x=TIED + seeded(*TIED.shape, seed=1, scale=3e-3)))
+    assert finding == (None, None)
+
+
+@pytest.mark.parametrize("name", ["NMS", "TopK and Gather"])
+def test_detections_that_ties_have_shuffled_still_prove_an_output(name):
+    model = deciding(name)
+    assert review(model, {"x": TIED}, run(model, x=TIED + seeded(*TIED.shape, seed=1, scale=3e-3))) == (None, None)
+
+
+def test_as_many_detections_but_other_ones_are_a_mismatch():
+    model = deciding("NMS")
+    assert review(model, {"x": TIED}, run(model, x=TIED[..., ::-1].copy())).wrong
+
+
+def test_ties_among_integers_keep_their_order():
+    model = parse("(int64[3] x) => (int64 y) { y = ArgMax<keepdims=0>(x) }")
+    assert review(model, {"x": np.array([1, 9, 9])}, {"y": np.array(2)}).wrong
+
+
+NOISY = (
+    "(float[64] x, float gain) => (float[64] y) { n = RandomNormalLike<seed=1.0>(x) m = Mul(n, gain) y = Add(x, m) }"
+)
+
+
+def test_another_random_draw_is_no_mismatch_and_no_proof():
+    inputs = {"x": seeded(64), "gain": np.array(1, np.float32)}
+    assert review(parse(NOISY), inputs, {"y": seeded(64, seed=1)}) == (None, "is drawn at random")
+    assert review(parse(NOISY), inputs, {"y": np.full(64, np.nan, np.float32)}).wrong
+
+
+def test_noise_that_is_turned_off_excuses_nothing():
+    inputs = {"x": seeded(64), "gain": np.array(0, np.float32)}
+    assert review(parse(NOISY), inputs, {"y": seeded(64, seed=1)}).wrong
+
+
+def amplifying(gain):
+    """The optimiser folds the Mul into the Conv, which rounds differently, and the sine magnifies that."""
+    return parse(
+        "(float[1,8,8,8] x) => (float[1,8,8,8] y) { c = Conv(x, w) m = Mul(c, gain) y = Sin(m) }",
+        w=seeded(8, 8, 1, 1),
+        gain=np.full((8, 1, 1), gain, np.float32),
+    )
+
+
+def test_the_references_own_scatter_is_the_floor():
+    model, x = amplifying(1.1e4), seeded(1, 8, 8, 8, seed=1)
+    want = run(model, x=x)["y"]
+    assert review(model, {"x": x}, {"y": want + 0.01}, TOLERANCES["fp32"]) == (None, None)
+    assert review(model, {"x": x}, {"y": want + 0.5}, TOLERANCES["fp32"]).wrong
+
+
+def test_a_chaotic_output_proves_nothing():
+    model, x = amplifying(1.1e7), seeded(1, 8, 8, 8, seed=1)
+    assert "chaotic" in review(model, {"x": x}, {"y": -run(model, x=x)["y"]}).unproven
+
+
+@pytest.mark.parametrize(
+    ("nodes", "error"),
+    [
+        ("h = Cast<to=10>(x) y = Cast<to=1>(h)", 0.01),
+        ("q = QuantizeLinear(x, s, z) y = DequantizeLinear(q, s, z)", 0.05),
+    ],
+)
+def test_a_graph_is_held_to_its_own_precision(nodes, error):
+    model = parse(f"(float[64] x) => (float[64] y) {{ {nodes} }}", s=np.float32(0.01), z=np.int8(0))
+    x = np.linspace(-1, 1, 64, dtype=np.float32)
+    assert review(model, {"x": x}, {"y": x + np.float32(error)}, TOLERANCES["fp32"]).wrong is None
+    assert review(model, {"x": x}, {"y": x + np.float32(0.5)}, TOLERANCES["fp32"]).wrong

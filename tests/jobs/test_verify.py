@@ -1,0 +1,271 @@
+"""The verify job, on plans from the real compiler and on the simulated device."""
+
+import itertools
+from contextlib import closing
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import pytest
+from msgspec.structs import replace
+
+from edged.errors import OutOfMemory
+from edged.jobs import verify
+from edged.plan import Adjustments, RuntimeOptions, ShapeRange
+from edged.runtime.executor import open_plan
+from edged.tasks import Progress, VerifyTask
+from tests.simulator import simulated
+from tests.support.compiling import Compilation, layout
+from tests.support.graphs import parse, run, save, seeded
+
+SEEDS = itertools.count(1)
+WEIGHTS = {"w1": seeded(8, 8, 3, 3, scale=0.1), "w2": seeded(8, 8, 3, 3, seed=1, scale=0.1)}
+STACKS = "conv1 = Conv(x, w1)  act1 = Tanh(conv1)  odd = LpPool<p=3, kernel_shape=[2,2]>(act1)  conv2 = Conv(odd, w2)"
+
+
+def mixed(output="float[N,8,11,11]", tail="y = Neg(conv2)", **weights):
+    return parse(f"(float[N,8,16,16] x) => ({output} y) {{ {STACKS}  {tail} }}", **WEIGHTS, **weights)
+
+
+def single(output="float[1,8,14,14]", tail="y = Neg(conv)", **weights):
+    return parse(f"(float[1,8,16,16] x) => ({output} y) {{ conv = Conv(x, w1)  {tail} }}", w1=WEIGHTS["w1"], **weights)
+
+
+def batches(low, high):
+    return {"x": ShapeRange((low, 8, 16, 16), (low, 8, 16, 16), (high, 8, 16, 16))}
+
+
+class Candidate(Compilation):
+    def verdict(self, plan=None, provider="cuda", **options):
+        self.events.clear()
+        # Another process would draw other random numbers than the reference did.
+        onnxruntime.set_seed(next(SEEDS))
+        task = VerifyTask(
+            prepared_folder=str(self.folder), prepared=self.task.prepared, provider=provider, plan=plan, **options
+        )
+        return verify.run(task, self.events.append)
+
+    def adjust(self, found):
+        ledger = self.ledger
+        known = ledger.page.adjustments
+        ledger.page.adjustments = Adjustments(known.fp32_nodes + found.fp32_nodes, known.demoted | found.demoted)
+        ledger.save()
+
+
+@pytest.fixture
+def device(tmp_path):
+    with simulated(tmp_path / "gpu") as device, device.in_this_process():
+        yield device
+
+
+@pytest.fixture
+def candidate(tmp_path):
+    return lambda model, **options: Candidate(tmp_path, model, **{"has_gpu": True, "precision": "fp16"} | options)
+
+
+def test_a_cut_is_checked_on_the_cpu(candidate):
+    model = candidate(mixed(), has_gpu=False, precision="fp32", shapes=batches(1, 2))
+    plan = model.run()
+    assert layout(plan) == "conv1 act1 | (odd) | conv2 y"
+    verdict = model.verdict(plan, "cpu", use_engines=False)
+    assert (verdict.result, verdict.plan_seconds) == ("agrees", None)
+    assert [event.fraction for event in model.events if isinstance(event, Progress)] == [0, 0.5]
+
+    middle = Path(plan.segments[1].model_file)
+    save(parse("(float[N,8,14,14] act1) => (float odd) { odd = MaxPool<kernel_shape=[2,2]>(act1) }"), middle)
+    verdict = model.verdict(plan, "cpu", use_engines=False)
+    assert (verdict.result, verdict.retry_with) == ("disagrees", None) and "'y' differs" in verdict.detail
+
+    middle.write_bytes(b"damaged")
+    verdict = model.verdict(plan, "cpu", use_engines=False)
+    assert verdict.result == "disagrees" and "does not run on the CPU" in verdict.detail
+
+
+def test_a_right_plan_agrees_and_is_timed(device, candidate):
+    model = candidate(mixed(), shapes=batches(1, 3))
+    plan = model.run()
+    verdict = model.verdict(plan)
+    assert (verdict.result, verdict.slower, verdict.retry_with) == ("agrees", False, None)
+    assert verdict.plan_seconds < verdict.fallback_seconds
+
+    device.set(engine_node_seconds=5)
+    verdict = model.verdict(plan)
+    assert (verdict.result, verdict.slower) == ("agrees", True) and "times as long as cuda" in verdict.detail
+
+
+def test_the_guilty_engine_is_retried_in_fp32_and_then_demoted(device, candidate):
+    model = candidate(mixed())
+    device.set(wrong=["fp16"], wrong_node="conv1")
+    verdict = model.verdict(model.run())
+    assert (verdict.result, verdict.retry_with) == ("disagrees", Adjustments(["conv1", "act1"]))
+    assert "in the FP16 engine that begins at 'conv1', 'act1' differs" in verdict.detail
+
+    model.adjust(verdict.retry_with)
+    plan = model.run()
+    assert [engine.precision for engine in plan.engines] == ["fp32", "fp16"]
+    assert model.verdict(plan).result == "agrees"
+
+    device.set(wrong=["fp16", "fp32"])
+    found = model.verdict(plan).retry_with
+    assert not found.fp32_nodes and list(found.demoted) == ["conv1", "act1"]
+    model.adjust(found)
+    plan = model.run()
+    assert layout(plan) == "(conv1 act1 odd) | conv2 y" and model.verdict(plan).result == "agrees"
+
+
+def test_all_guilty_engines_are_found_at_once(device, candidate):
+    model = candidate(mixed())
+    device.set(wrong=["fp16"])
+    assert model.verdict(model.run()).retry_with == Adjustments(["conv1", "act1", "conv2", "y"])
+
+
+def test_a_wrong_provider_is_not_blamed_on_an_engine(device, candidate):
+    model = candidate(mixed())
+    device.set(wrong=["provider"])
+    verdict = model.verdict(model.run())
+    assert (verdict.result, verdict.retry_with) == ("disagrees", None)
+    assert "the fallback segment that begins at 'odd'" in verdict.detail
+
+
+def test_an_overflow_that_no_magnitude_foretold_is_caught_and_mended(device, candidate):
+    """Only inside the normalisation do the values grow too large, and the result is finite zeros."""
+    graph = parse(
+        """(float[4,64] x) => (float[4,64] y) { h = MatMul(x, w)  square = Mul(h, h)
+            mean = ReduceMean<axes=[1]>(square)  root = Sqrt(mean)  y = Div(h, root) }""",
+        w=seeded(64, 64, scale=300),
+    )
+    model = candidate(graph)
+    assert model.verdict(model.run()).result == "agrees", "the observed range keeps the squares in FP32"
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("edged.graph.precision._LARGEST", np.inf)
+        verdict = model.verdict(model.run())
+        assert verdict.result == "disagrees" and " it is 0, not " in verdict.detail.replace("-0,", "0,")
+        model.adjust(verdict.retry_with)
+        assert model.verdict(model.run()).result == "agrees"
+
+
+@pytest.mark.parametrize(("site", "kind"), [("engine", "sticky"), ("engine", "fail"), ("load", "fail")])
+@pytest.mark.parametrize(("graph", "nodes"), [(mixed, ["conv1", "act1"]), (single, ["conv", "y"])])
+def test_an_engine_that_does_not_run_is_demoted(device, candidate, site, kind, graph, nodes):
+    model = candidate(graph())
+    plan = model.run()
+    device.inject(site, kind)
+    verdict = model.verdict(plan)
+    assert verdict.result == "fails" and not verdict.retry_with.fp32_nodes
+    assert list(verdict.retry_with.demoted) == nodes and "failed to run" in verdict.retry_with.demoted[nodes[0]]
+
+
+@pytest.mark.parametrize("site", ["alloc", "load", "engine", "session"])
+def test_a_shortage_is_no_verdict(device, candidate, site):
+    model = candidate(mixed())
+    plan = model.run()
+    device.inject(site, "oom")
+    with pytest.raises(OutOfMemory):
+        model.verdict(plan)
+
+
+def test_a_fallback_that_does_not_fit_beside_the_plan_is_not_timed(device, candidate):
+    model = candidate(single())
+    plan = model.run()
+    device.inject("session", "oom")
+    verdict = model.verdict(plan)
+    assert (verdict.result, verdict.fallback_seconds) == ("agrees", None)
+
+
+def test_trials_outside_the_engines_profiles_prove_nothing(device, candidate):
+    plan = candidate(mixed(), shapes=batches(1, 2)).run()
+    assert candidate(mixed(), shapes=batches(2, 4)).verdict(plan).result == "agrees"
+    verdict = candidate(mixed(), shapes=batches(3, 4)).verdict(plan)
+    assert verdict.result == "fails" and "no trial stays within" in verdict.detail
+
+
+NOTHING_FOUND = {"output": "int64[4,?]", "high": np.float32(1e3)}
+NOISE = "noise = RandomNormalLike({0})  y = Add({0}, noise)"
+
+
+@pytest.mark.parametrize(
+    "graph",
+    [
+        mixed(tail="found = Greater(conv2, high)  y = NonZero(found)", **NOTHING_FOUND),
+        mixed(tail=NOISE.format("conv2")),
+    ],
+    ids=["empty", "random"],
+)
+def test_engines_are_judged_by_their_own_outputs_where_the_models_show_nothing(device, candidate, graph):
+    model = candidate(graph)
+    plan = model.run()
+    device.set(wrong=["fp16"], wrong_node="conv1")
+    assert model.verdict(plan).retry_with == Adjustments(["conv1", "act1"])
+
+
+def test_random_outputs_do_not_keep_a_right_plan_from_serving(device, candidate):
+    model = candidate(mixed(tail=NOISE.format("conv2")))
+    assert model.verdict(model.run()).result == "agrees"
+
+
+def test_an_engine_with_only_constant_outputs_is_unproven_until_a_sample_comes(device, candidate):
+    graph = single("bool[1,8,14,14]", "y = Greater(conv, high)", high=np.float32(50))
+    model = candidate(graph)
+    verdict = model.verdict(model.run())
+    assert (verdict.result, verdict.detail) == ("unproven", "output 'y' is constant")
+    model = candidate(graph, samples=[{"x": seeded(1, 8, 16, 16, scale=100)}])
+    assert model.verdict(model.run()).result == "agrees"
+
+
+def test_ties_in_true_fp16_raise_no_alarm(device, candidate):
+    graph = single("int64[1,14,14]", "score = Sigmoid(conv)  y = ArgMax<axis=1, keepdims=0>(score)")
+    sample = {"x": seeded(1, 8, 16, 16, scale=6)}
+    model = candidate(graph, samples=[sample])
+    plan = model.run()
+    with closing(open_plan(plan, "cuda", RuntimeOptions())) as backend:
+        assert (backend.run(sample, ["y"])[0] != run(graph, **sample)["y"]).any()
+    assert model.verdict(plan).result == "agrees"
+
+
+@pytest.mark.parametrize(
+    ("spoil", "result", "words"),
+    [
+        (lambda device: None, "agrees", ""),
+        (lambda device: device.set(wrong=["provider"]), "disagrees", "'y' differs in"),
+        (lambda device: device.set(cpu_operators=["Neg"]), "agrees", "leaves 1 node to the CPU: 'y'"),
+        (
+            lambda device: device.set(cpu_operators=["Conv", "Neg", "ReorderInput", "ReorderOutput"]),
+            "fails",
+            "leaves every node to the CPU",
+        ),
+        (lambda device: device.inject("session", "missing"), "fails", "did not start"),
+        (lambda device: device.inject("provider", "sticky"), "fails", "the cuda provider failed"),
+    ],
+)
+def test_a_provider_is_checked_on_the_whole_model(device, candidate, spoil, result, words):
+    model = candidate(single())
+    spoil(device)
+    verdict = model.verdict()
+    assert verdict.result == result and words in verdict.detail
+
+
+def test_a_providers_error_is_caught_upstream_of_random_noise(device, candidate):
+    model = candidate(single(tail=NOISE.format("conv")))
+    assert (model.verdict().result, model.verdict().detail) == ("unproven", "output 'y' is drawn at random")
+    device.set(wrong=["provider"])
+    verdict = model.verdict()
+    assert verdict.result == "disagrees" and "the inner value 'conv' differs" in verdict.detail
+
+
+def test_a_constant_that_no_input_could_change_neither_proves_nor_asks_for_a_sample(candidate):
+    sizes = parse("(float[2,3] x) => (int64[2] y) { y = Shape(x) }")
+    assert candidate(sizes).verdict(provider="cpu").result == "agrees"
+    both = parse("(float[2,3] x) => (int64[2] y, float[2,3] z) { y = Shape(x)  z = Sub(x, x) }")
+    assert candidate(both).verdict(provider="cpu").detail == "output 'z' is constant"
+
+
+def test_a_sequence_is_compared_too(device, candidate):
+    model = candidate(parse("(float[4,3] x) => (seq(float[1,3]) y) { a = Exp(x)  y = SplitToSequence(a) }"))
+    assert model.verdict().result == "agrees"
+
+
+def test_a_model_that_no_inputs_run_on_asks_for_a_sample(candidate):
+    model = candidate(single())
+    model.task = replace(model.task, prepared=replace(model.task.prepared, trials=[], needs_sample="nothing ran"))
+    verdict = model.verdict(provider="cpu")
+    assert (verdict.result, verdict.detail) == ("unproven", "nothing ran")
