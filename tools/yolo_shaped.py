@@ -69,7 +69,8 @@ class Detector(nn.Module):
 
     def _decode(self, level: int, features: Any) -> Any:
         batch, _, height, width = features.shape
-        rows, columns = torch.meshgrid(torch.arange(height) + 0.5, torch.arange(width) + 0.5, indexing="ij")
+        steps = [torch.arange(size, dtype=features.dtype) + 0.5 for size in (height, width)]
+        rows, columns = torch.meshgrid(*steps, indexing="ij")
         centres = torch.stack([columns, rows]).view(1, 2, -1)
         odds = self.boxes[level](features).view(batch, 4, BINS, -1).transpose(1, 2).softmax(1)
         distances = nn.functional.conv2d(odds, torch.arange(BINS).float().view(1, BINS, 1, 1)).view(batch, 4, -1)

@@ -42,7 +42,7 @@ class Compilation:
             toolchain={"TensorRT": "as installed"},
             has_gpu=False,
             precision="fp32",
-            memory_limit=64 << 30,
+            memory_limit=4 << 30,
         )
         self.task = replace(task, **options)
 

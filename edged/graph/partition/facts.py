@@ -10,6 +10,7 @@ from onnx import ValueInfoProto
 from edged.graph.partition.flow import Flow
 from edged.graph.partition.survey import Seen, Survey
 from edged.graph.partition.types import Values, dtype_of, fixed_shape, sizes_of, with_sizes
+from edged.graph.signature import fits
 from edged.graph.walk import bodies
 from edged.plan import OTHER, Profile, Shape, ShapeRange, TensorSpec
 
@@ -68,16 +69,11 @@ class Facts:
         """With `roomy`, sizes that depend on the data reach beyond what the trials happened to give."""
         if name in self._profile:
             return self._profile[name]
-        shapes = self._seen(name).shapes
         if (fixed := fixed_shape(self.values.get(name))) is not None:
             return ShapeRange(fixed, fixed, fixed)
-        proven = self._sizes.get(name)
-        loose = [
-            axis
-            for axis, sizes in enumerate(zip(*shapes, strict=False) if roomy and name in self._open else ())
-            if (proven is None or proven[axis] is None) and (len(set(sizes)) > 1 or sizes in self._open_sizes)
-        ]
-        return _span(shapes, loose)
+        unproven = self._unproven(name) if roomy and name in self._open else {}
+        loose = [axis for axis, sizes in unproven.items() if len(set(sizes)) > 1 or sizes in self._open_sizes]
+        return _span(self._seen(name).shapes, loose)
 
     def value_range(self, name: str, *, roomy: bool = False) -> ShapeRange | None:
         """For a tensor that TensorRT may take as a shape tensor."""
@@ -102,13 +98,9 @@ class Facts:
         return self._survey.get(name, _UNSEEN)
 
     def _proven_sizes(self, name: str, value: ValueInfoProto) -> tuple[int | None, ...] | None:
-        sizes = sizes_of(value)
-        for shape in self._seen(name).shapes if sizes is not None else ():
-            if len(shape) != len(sizes or ()) or any(
-                a not in (None, b) for a, b in zip(sizes or (), shape, strict=True)
-            ):
-                return None
-        return sizes
+        """Inference has its bugs, so a trial that contradicts it wins."""
+        spec = TensorSpec(name, "", sizes_of(value))
+        return sizes_of(value) if all(fits(spec, shape) for shape in self._seen(name).shapes) else None
 
     def _trace_data(self) -> None:
         flow = self.flow
@@ -120,12 +112,16 @@ class Facts:
             deciding = reads if any(bodies(node)) else _deciding_inputs(node.op_type, node.input)
             opens = not self.data.isdisjoint(deciding)
             for name in writes if opens or inherits else ():
-                proven = self._sizes.get(name)
-                if proven is None or None in proven:
+                if fixed_shape(self.values.get(name)) is None:
                     self._open.add(name)
-                    for axis, sizes in enumerate(zip(*self._seen(name).shapes, strict=False) if opens else ()):
-                        if (proven is None or proven[axis] is None) and not inherits:
-                            self._open_sizes.add(sizes)
+                    if opens and not inherits:
+                        # A size of 1 is more likely a batch than a count.
+                        self._open_sizes.update(sizes for sizes in self._unproven(name).values() if set(sizes) != {1})
+
+    def _unproven(self, name: str) -> dict[int, Shape]:
+        """For each axis whose size inference leaves open, its size in each trial."""
+        proven, columns = self._sizes.get(name), zip(*self._seen(name).shapes, strict=False)
+        return {axis: sizes for axis, sizes in enumerate(columns) if proven is None or proven[axis] is None}
 
     def _trace_deciders(self) -> None:
         flow = self.flow

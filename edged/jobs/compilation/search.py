@@ -105,11 +105,11 @@ class Search:
             done = self._members_done + (fraction or 0) * len(piece.members)
             self._meter.building("building engines", done / self._members_in_all)
 
-        roomy = self._drafter.draw(piece, "roomy")
+        roomy, seen = self._drafter.draw(piece, "roomy"), self._drafter.draw(piece)
         result = self._workshop.engine(roomy, on_progress, splittable=splittable)
-        # The room is a guess, and TensorRT may find that it contradicts the graph. No node is to blame for that.
-        if isinstance(result, Outcome) and result.kind in FAULTS:
-            return self._workshop.engine(self._drafter.draw(piece), on_progress, splittable=splittable)
+        # The room is a guess, which may contradict the graph or not fit. No node is to blame for that.
+        if isinstance(result, Outcome) and roomy.settings != seen.settings:
+            return self._workshop.engine(seen, on_progress, splittable=splittable)
         return result
 
     def _smaller_may_fit(self, piece: Piece, layout: Layout, masses: list[int]) -> bool:

@@ -58,6 +58,7 @@ class Workshop:
         self._timing_key = Key("timing", task.toolchain)
         self._forecast = Forecast(store.notes, f"{self._timing_key.digest} {task.precision}", task.memory_limit)
         self._looked_up: dict[str, Entry | None] = {}
+        self._shortages: set[str] = set()
         self._heap_is_large = False
         # The nodes that TensorRT named in its latest refusal.
         self.suspects: list[str] = []
@@ -77,7 +78,7 @@ class Workshop:
                 foreseen = journal.outcome(size_step) if splittable else None
                 if (not foreseen or self._is_cached(key)) and (entry := self._look_up(key)):
                     return Engine(drawing, entry)
-                if stop := foreseen or self.given_up or self._too_many_shortages():
+                if stop := foreseen or self.given_up:
                     return stop
                 if splittable and (doom := self._foresee(drawing)):
                     return journal.record(size_step, doom)
@@ -86,7 +87,10 @@ class Workshop:
                     return Engine(drawing, result)
                 outcome = result
             assert outcome
-            if outcome.kind in FAULTS or (splittable and outcome.kind == "board_down"):
+            if outcome.kind in FAULTS:
+                return outcome
+            self._count(step, outcome)
+            if splittable and outcome.kind == "board_down":
                 return outcome
         assert outcome
         if outcome.kind == "memory":
@@ -131,9 +135,10 @@ class Workshop:
             )
         return self._looked_up[key.digest]
 
-    def _too_many_shortages(self) -> Outcome | None:
-        shortages = [outcome for outcome in self._journal.outcomes("build ").values() if outcome.kind not in FAULTS]
-        return shortages[-1] if len(shortages) >= _MOST_SHORTAGES else None
+    def _count(self, step: str, shortage: Outcome) -> None:
+        self._shortages.add(step)
+        if len(self._shortages) >= _MOST_SHORTAGES:
+            self.given_up = shortage
 
     def _foresee(self, drawing: Drawing) -> Outcome | None:
         need, weights = self._forecast.need(drawing.weight_bytes), drawing.weight_bytes
@@ -153,7 +158,6 @@ class Workshop:
             raise WouldBuild
         self._insist_on_clean_heap()
         file = drawing.file()
-        trim_heap()
         heap = own_memory("RssAnon")
         with self._store.scratch() as folder, self._timing_cache() as timing_cache:
             try:
