@@ -1,0 +1,72 @@
+"""Whether the shapes of a model's outputs can depend on the values of its inputs. In doubt, they can."""
+
+from __future__ import annotations
+
+import functools
+
+import onnx
+from onnx import GraphProto, ModelProto, NodeProto
+
+from edged.graph.walk import all_nodes, bodies, reads
+
+_RANDOM = frozenset(
+    {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
+)
+# The values of any input of these can decide a shape.
+_SIZED_BY_VALUES = frozenset(
+    {"Compress", "ImageDecoder", "MelWeightMatrix", "NonMaxSuppression", "NonZero", "Range", "StringNormalizer"}
+    | {"StringSplit", "Unique"}
+)
+# Elsewhere sizes come through inputs that take only integers, and through these.
+_SIZE_INPUTS = frozenset({"depth", "roi", "scales"})
+_INDEX_INPUTS = frozenset({"batch_indices", "indices", "I", "position_ids", "sequence_lens", "target"})
+
+
+def is_random(graph: GraphProto) -> bool:
+    return any(node.op_type in _RANDOM or (node.op_type == "Dropout" and node.input[2:]) for node in all_nodes(graph))
+
+
+def shapes_follow_inputs(model: ModelProto) -> bool:
+    opset = next((each.version for each in model.opset_import if not each.domain), 1)
+    # Names whose values, and names whose shapes, may change while the shapes of the inputs stay.
+    values, shapes = {value.name for value in model.graph.input}, set[str]()
+
+    def visit(graph: GraphProto) -> None:
+        for node in graph.node:
+            needed = reads(node)
+            varies = node.op_type in _RANDOM or not values.isdisjoint(needed)
+            resized = not shapes.isdisjoint(needed)
+            if node.op_type == "If" and node.input[0] not in values:
+                for body in bodies(node):
+                    visit(body)
+                    varies |= any(output.name in values for output in body.output)
+                    resized |= any(output.name in shapes for output in body.output)
+            elif any(bodies(node)):
+                varies = resized = True
+            elif varies:
+                resized |= not values.isdisjoint(_size_inputs(node, opset))
+            if resized:
+                shapes.update(filter(None, node.output))
+            if resized or (varies and node.op_type not in ("Shape", "Size")):
+                values.update(filter(None, node.output))
+
+    visit(model.graph)
+    return all(each.type.HasField("tensor_type") and each.name not in shapes for each in model.graph.output)
+
+
+def _size_inputs(node: NodeProto, opset: int) -> list[str]:
+    positions = None if node.domain else _size_positions(node.op_type, opset)
+    return [name for index, name in enumerate(node.input) if positions is None or index in positions]
+
+
+@functools.cache
+def _size_positions(op_type: str, opset: int) -> frozenset[int] | None:
+    """None where any input may decide a shape."""
+    if op_type in _SIZED_BY_VALUES or not onnx.defs.has(op_type, opset):
+        return None
+    return frozenset(
+        index
+        for index, formal in enumerate(onnx.defs.get_schema(op_type, opset).inputs)
+        if formal.name in _SIZE_INPUTS
+        or (formal.types <= {"tensor(int32)", "tensor(int64)"} and formal.name not in _INDEX_INPUTS)
+    )

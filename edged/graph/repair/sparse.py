@@ -1,0 +1,38 @@
+"""Stores sparse weights densely, which is how every provider uses them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+from onnx import ModelProto, SparseTensorProto, TensorProto, helper, numpy_helper
+
+from edged.errors import InvalidModel
+from edged.graph.walk import all_graphs
+from edged.graph.weights import to_array
+from edged.plan import Repair
+from edged.text import listed
+
+RULE = "dense-weights"
+
+
+def repair(model: ModelProto) -> Iterator[Repair]:
+    for graph in all_graphs(model.graph):
+        if dense := [_dense(sparse) for sparse in graph.sparse_initializer]:
+            graph.initializer.extend(dense)
+            graph.ClearField("sparse_initializer")
+            yield Repair(RULE, [], f"stored {listed(tensor.name for tensor in dense)} densely")
+        for node in graph.node:
+            if node.op_type == "Constant" and node.attribute and node.attribute[0].HasField("sparse_tensor"):
+                node.attribute[0].CopyFrom(helper.make_attribute("value", _dense(node.attribute[0].sparse_tensor)))
+                yield Repair(RULE, [node.name], "stored a sparse constant densely")
+
+
+def _dense(sparse: SparseTensorProto) -> TensorProto:
+    values, indices = to_array(sparse.values), to_array(sparse.indices)
+    try:
+        array = np.zeros(tuple(sparse.dims), values.dtype)
+        array.put(indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), array.shape), values)
+    except (IndexError, TypeError, ValueError) as error:
+        raise InvalidModel(f"the sparse tensor {sparse.values.name!r} is damaged ({error})") from error
+    return numpy_helper.from_array(array, sparse.values.name)

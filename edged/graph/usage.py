@@ -1,0 +1,79 @@
+"""What the nodes that read an input reveal about it: how far its indices may go, and what its sizes must be."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+from onnx import GraphProto, NodeProto, helper
+
+from edged.graph.walk import all_graphs, all_nodes
+
+# These hand on their first input's values, rearranged at most.
+_PASS_VALUES = frozenset(
+    {"Cast", "Concat", "Expand", "Flatten", "Gather", "Identity", "Pad", "Reshape", "Slice", "Split", "Squeeze"}
+    | {"Tile", "Transpose", "Unsqueeze"}
+)
+_KEEP_AXES = frozenset({"Add", "Cast", "Clip", "Div", "Identity", "Mul", "Relu", "Sub"})
+_INDEXED_ALONG_AXIS = frozenset({"Gather", "GatherElements", "GatherBlockQuantized", "Scatter", "ScatterElements"})
+
+
+def attributes_of(node: NodeProto) -> dict[str, Any]:
+    values = {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
+    return {name: item.decode(errors="replace") if isinstance(item, bytes) else item for name, item in values.items()}
+
+
+class Usage:
+    def __init__(self, graph: GraphProto) -> None:
+        self._readers: dict[str, list[tuple[NodeProto, int]]] = defaultdict(list)
+        self._weights = {each.name: list(each.dims) for nested in all_graphs(graph) for each in nested.initializer}
+        for node in all_nodes(graph):
+            for position, name in enumerate(node.input):
+                self._readers[name].append((node, position))
+            if node.op_type == "Constant" and node.attribute:
+                self._weights[node.output[0]] = list(node.attribute[0].t.dims)
+            elif node.op_type in ("Cast", "DequantizeLinear", "Identity") and node.input[0] in self._weights:
+                self._weights[node.output[0]] = self._weights[node.input[0]]
+        # An open size counts as 0.
+        inputs = {each.name: [size.dim_value for size in each.type.tensor_type.shape.dim] for each in graph.input}
+        self._shapes = inputs | self._weights
+
+    def index_limit(self, name: str) -> int | None:
+        """The length of the shortest table that this input's values index, where that is known."""
+        lengths = []
+        for node, position in self._reached(name, _PASS_VALUES):
+            table, axis = [], 0
+            if node.op_type in _INDEXED_ALONG_AXIS and position == 1:
+                table, axis = self._shapes.get(node.input[0], []), attributes_of(node).get("axis", 0)
+            elif node.op_type in ("GatherND", "ScatterND") and position == 1:
+                table = [min(self._shapes.get(node.input[0]) or [0])]
+            if -len(table) <= axis < len(table):
+                lengths.append(table[axis])
+        return min(filter(None, lengths), default=None)
+
+    def required_size(self, name: str, axis: int, rank: int) -> int | None:
+        """The one size that the weights of a layer reading this input allow on an axis."""
+        for node, position in self._reached(name, _KEEP_AXES):
+            weights = self._weights.get(node.input[1], []) if position == 0 and len(node.input) > 1 else []
+            if node.op_type == "Conv" and axis == 1 and len(weights) == rank:
+                return int(weights[1] * attributes_of(node).get("group", 1))
+            if node.op_type in ("Gemm", "MatMul") and axis == rank - 1 and len(weights) == 2:
+                options = attributes_of(node)
+                return None if options.get("transA") else int(weights[bool(options.get("transB"))])
+        return None
+
+    def is_filtered(self, name: str) -> bool:
+        """Whether a convolution or a Fourier transform reads this input, as one does with a waveform."""
+        return any(
+            node.op_type in ("Conv", "DFT", "STFT") for node, _ in self._reached(name, _PASS_VALUES | _KEEP_AXES)
+        )
+
+    def _reached(self, name: str, through: frozenset[str]) -> Iterator[tuple[NodeProto, int]]:
+        waiting, seen = [name], {name}
+        while waiting:
+            for node, position in self._readers[waiting.pop()]:
+                yield node, position
+                if node.op_type in through and (position == 0 or node.op_type in ("Add", "Concat", "Mul")):
+                    waiting += [output for output in node.output if output not in seen]
+                    seen.update(node.output)
