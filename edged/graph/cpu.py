@@ -52,6 +52,10 @@ class CpuSession:
             self._session = onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
         self._session.disable_fallback()
 
+    def output_types(self) -> list[str]:
+        """In onnxruntime's notation, such as "tensor(float)"."""
+        return [value.type for value in self._session.get_outputs()]
+
     def run(self, inputs: Mapping[str, Array], outputs: Sequence[str] | None = None) -> dict[str, Any]:
         """The named outputs, else all. Sequences come as lists and maps as dicts."""
         names = [value.name for value in self._session.get_outputs()] if outputs is None else list(outputs)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 import zlib
 from collections.abc import Mapping, Sequence
@@ -29,6 +30,8 @@ class InputMaker:
         self._specs = specs
         self._sample = sample or {}
         self._limits = {spec.name: usage.index_limit(spec.name) for spec in specs if "int" in spec.dtype}
+        # Older onnxruntimes crash on an integer division by zero.
+        self._divisors = set(filter(usage.may_divide, self._limits))
 
     def make(self, shapes: Shapes, style: Style, seed: int = 0) -> Tensors:
         if style == "sample":
@@ -56,7 +59,9 @@ class InputMaker:
         if spec.dtype == "string":
             return np.asarray(_WORDS[random.integers(len(_WORDS), size=shape)], dtype=object)
         if style in ("ones", "zeros"):
-            return np.full(shape, style == "ones" or bool(_MASK.search(spec.name)), spec.dtype)
+            return np.full(
+                shape, style == "ones" or spec.name in self._divisors or bool(_MASK.search(spec.name)), spec.dtype
+            )
         if _MASK.search(spec.name):
             mask = np.ones(shape, spec.dtype)
             if len(shape) == 2 and style == "varied":
@@ -77,9 +82,10 @@ class InputMaker:
                 return np.full(shape, min(lengths[0], most), spec.dtype)
             if _SAMPLE_RATE.fullmatch(spec.name):
                 return np.full(shape, min(16000, most), spec.dtype)
-        # With no table in sight, small numbers are safe as indices, counts and divisors alike.
-        low, high = (0, limit - 1) if limit else (1, most if most < 256 else 3)
-        return np.asarray(random.integers(low, min(high, most), shape, endpoint=True), spec.dtype)
+        # With no table in sight, small numbers are the safest as indices and as counts.
+        high = min(limit - 1, most) if limit else most if most < 256 else 3
+        low = int(spec.name in self._divisors or (not limit and (style == "positive" or math.prod(shape) <= 2)))
+        return np.asarray(random.integers(low, max(low, high), shape, endpoint=True), spec.dtype)
 
     def _open_axes(self, shapes: Shapes) -> list[tuple[str, int]]:
         """The open axes after the first, on which a length would be measured."""

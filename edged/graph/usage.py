@@ -69,6 +69,10 @@ class Usage:
             node.op_type in ("Conv", "DFT", "STFT") for node, _ in self._reached(name, _PASS_VALUES | _KEEP_AXES)
         )
 
+    def may_divide(self, name: str) -> bool:
+        reached = self._reached(name, _PASS_VALUES | _KEEP_AXES)
+        return any(node.op_type in ("Div", "Mod") and position == 1 for node, position in reached)
+
     def _reached(self, name: str, through: frozenset[str]) -> Iterator[tuple[NodeProto, int]]:
         waiting, seen = [name], {name}
         while waiting:

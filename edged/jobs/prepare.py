@@ -3,49 +3,57 @@
 from __future__ import annotations
 
 from pathlib import Path
+from typing import Literal
 
-from edged.errors import InvalidModel
-from edged.graph.cpu import CpuError, CpuSession
+from edged.graph.agreement import proves_something
 from edged.graph.dependence import shapes_follow_inputs
-from edged.graph.reading import read_model
-from edged.graph.repair.rules import repair_structure
-from edged.graph.signature import check_sample, check_shapes, signature_of
-from edged.graph.weights import save_model, weight_bytes
+from edged.graph.signature import signature_of
+from edged.graph.weights import weight_bytes
+from edged.jobs.mending import Mender
 from edged.jobs.report import Report
-from edged.jobs.trials import Wishes, explore
+from edged.jobs.trials import Findings, Wishes
+from edged.store.durable import explained
 from edged.tasks import MODEL_FILE, Prepared, PrepareTask, Progress, Trial
 from edged.tensorfile import load_tensors, save_tensors
 
 
 def run(task: PrepareTask, report: Report) -> Prepared:
     folder = Path(task.folder)
-    model = read_model(task.source, task.limits)
-    repairs = repair_structure(model, task.limits)
-    signature = signature_of(model.graph)
-    check_shapes(signature.inputs, task.shapes)
-    samples = [load_tensors(Path(path)) for path in task.samples]
-    for sample in samples:
-        check_sample(signature.inputs, sample, task.shapes, "the sample")
-    save_model(model, folder / MODEL_FILE)
-    try:
-        session = CpuSession(folder / MODEL_FILE, threads=task.runtime.threads, optimize=False)
-    except CpuError as error:
-        raise InvalidModel(str(error)) from error
+    samples = [load_tensors(Path(path), f"sample {number}") for number, path in enumerate(task.samples, 1)]
     wishes = Wishes(samples, task.shapes, task.seen_shapes, task.max_batch)
-    found = explore(model.graph, signature, session, wishes, lambda phase: report(Progress(phase)))
+    mender = Mender(folder / MODEL_FILE, wishes, task.runtime.threads, lambda phase: report(Progress(phase)))
     trials = []
-    for number, each in enumerate(found.runs):
-        trials.append(Trial(f"trial{number}.inputs.npz", f"trial{number}.outputs.npz", each.origin))
-        save_tensors(folder / trials[-1].inputs, each.inputs)
-        save_tensors(folder / trials[-1].outputs, each.outputs)
+    with explained("write the prepared model in", folder):
+        mended = mender.mend(task.source, task.limits)
+        for number, each in enumerate(mended.findings.runs):
+            trials.append(Trial(f"trial{number}.inputs.npz", f"trial{number}.outputs.npz", each.origin))
+            save_tensors(folder / trials[-1].inputs, each.inputs)
+            save_tensors(folder / trials[-1].outputs, each.outputs)
     return Prepared(
-        signature=signature,
-        repairs=repairs,
-        profile=found.profile,
-        profile_source="default" if found.profile else "static",
+        signature=signature_of(mended.model.graph),
+        repairs=mended.repairs,
+        profile=mended.findings.profile,
+        profile_source=_profile_source(task, mended.findings),
         trials=trials,
-        needs_sample=found.failure,
-        weight_bytes=weight_bytes(model),
-        shapes_follow_inputs=shapes_follow_inputs(model),
-        unbatchable=found.unbatchable,
+        needs_sample=_needs_sample(mended.findings),
+        weight_bytes=weight_bytes(mended.model),
+        shapes_follow_inputs=shapes_follow_inputs(mended.model),
+        unbatchable=mended.findings.unbatchable,
     )
+
+
+def _profile_source(
+    task: PrepareTask, findings: Findings
+) -> Literal["static", "shape", "sample", "default", "traffic"]:
+    if not findings.profile:
+        return "static"
+    if task.seen_shapes:
+        return "traffic"
+    return "shape" if task.shapes else "sample" if task.samples else "default"
+
+
+def _needs_sample(findings: Findings) -> str | None:
+    if findings.failure or any(proves_something(array) for each in findings.runs for array in each.outputs.values()):
+        return findings.failure
+    inputs = "the samples" if findings.runs[0].origin == "sample" else "generated inputs"
+    return f"on {inputs}, every tensor that the model gives is empty or constant, which proves nothing"

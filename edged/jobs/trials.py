@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 import numpy as np
@@ -12,12 +12,12 @@ from onnx import GraphProto
 
 from edged.errors import InvalidRequest, OutOfMemory
 from edged.graph import batching, profiles
+from edged.graph.agreement import proves_something
 from edged.graph.axes import Axis, open_axes
 from edged.graph.cpu import CpuError, CpuSession
 from edged.graph.inputs import GENERATED, InputMaker, Shapes, Style
 from edged.graph.signature import fits
 from edged.graph.usage import Usage
-from edged.graph.walk import all_nodes
 from edged.plan import OTHER, SEQUENCE, Profile, Signature, TensorSpec
 from edged.tensorfile import Tensors
 from edged.text import listed, shape_text
@@ -38,7 +38,7 @@ class Wishes:
     """What the user and past traffic say about inputs. Samples and shapes are known to fit the signature."""
 
     samples: Sequence[Tensors] = ()
-    shapes: Profile | None = None
+    shapes: Profile = field(default_factory=dict)
     seen: Sequence[Shapes] = ()
     max_batch: int | None = None
 
@@ -64,14 +64,11 @@ class _Explorer:
         self, graph: GraphProto, signature: Signature, session: CpuSession, wishes: Wishes, tell: Callable[[str], None]
     ) -> None:
         self.signature, self.session, self.wishes, self.tell = signature, session, wishes, tell
-        self.given = wishes.shapes or {}
+        self.given = wishes.shapes
         self.usage = Usage(graph)
         self.specs = [self._ranked(spec) for spec in signature.inputs]
         self.maker = InputMaker(signature.inputs, self.usage, wishes.samples[0] if wishes.samples else None)
-        # Older onnxruntimes crash on an integer division by zero.
-        divides = any(node.op_type in ("Div", "Mod") for node in all_nodes(graph))
-        generated = [style for style in GENERATED if style != "zeros" or not divides]
-        self.styles: list[Style] = ["sample", generated[0]] if wishes.samples else generated
+        self.styles: list[Style] = ["sample", "varied"] if wishes.samples else list(GENERATED)
         self.errors: list[str] = []
 
     def _ranked(self, spec: TensorSpec) -> TensorSpec:
@@ -134,8 +131,9 @@ class _Explorer:
                 shapes = profiles.shapes_at(self.specs, axes, sizes)
                 run = next((run for run in samples if _shapes(run.inputs) == shapes), None)
                 if run := run or self._attempt("opt", shapes, styles):
-                    if styles == ["varied"] and not _finite(run):
-                        run = self._attempt("opt", shapes, ["positive"]) or run
+                    if styles == ["varied"] and not _is_telling(run):
+                        other = self._attempt("opt", shapes, ["positive"])
+                        run = other if other and _is_telling(other) else run
                     return sizes, run
         return None
 
@@ -185,8 +183,10 @@ class _Explorer:
         return batching.row_obstacle(self.session, rows)
 
 
-def _finite(run: Run) -> bool:
-    return all(np.isfinite(array).all() for array in run.outputs.values() if array.dtype.kind == "f")
+def _is_telling(run: Run) -> bool:
+    arrays = run.outputs.values()
+    finite = all(np.isfinite(array).all() for array in arrays if array.dtype.kind == "f")
+    return finite and any(map(proves_something, arrays))
 
 
 def _shapes(tensors: Tensors) -> Shapes:

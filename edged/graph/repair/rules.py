@@ -2,15 +2,87 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from onnx import ModelProto
 
-from edged.graph.repair import names, open_sizes, order, sparse, weight_inputs
-from edged.graph.repair.findings import merged
+from edged.graph.repair import (
+    attributes,
+    control_flow,
+    functions,
+    inner_notes,
+    kernels,
+    names,
+    open_sizes,
+    operand_types,
+    opset,
+    order,
+    output_types,
+    sparse,
+    stamps,
+    vendor,
+    weight_inputs,
+)
+from edged.graph.repair.editor import Editor, NeedsOpset, Rule
+from edged.graph.repair.runtime import Runtime
+from edged.graph.walk import all_nodes
 from edged.plan import Repair
 from edged.tasks import GraphLimits
+
+_FORM_RULES: list[Rule] = [vendor.apply, attributes.apply, opset.apply]
+# Broadcasting as we know it began here, and onnxruntime promises nothing older.
+_OLDEST_OPSET = 7
 
 
 def repair_structure(model: ModelProto, limits: GraphLimits) -> list[Repair]:
     """Changes `model` in place, and none of its arithmetic. Afterwards it is sorted, and every name is unique."""
-    rules = (sparse, names, weight_inputs, order, open_sizes)
-    return merged(repair for rule in rules for repair in rule.repair(model))
+    repairs = list(functions.repair(model, limits))
+    for rule in (stamps, sparse, names, weight_inputs, order, open_sizes):
+        repairs += rule.repair(model)
+    return [*repairs, *inner_notes.stale_casts(model)]
+
+
+def repair_forms(model: ModelProto) -> tuple[ModelProto, list[Repair]]:
+    """Makes each node a standard one of the model's opset, where it can. A model that needs nothing costs little."""
+    version = _opset_of(model)
+    odd = [
+        vendor.rule_for(node, version)
+        or not (node.domain or opset.is_current(node, version))
+        or attributes.mistyped(node, version)
+        for node in all_nodes(model.graph)
+    ]
+    return _rewrite(model, [*_FORM_RULES, control_flow.enter]) if any(odd) else (model, [])
+
+
+def repair_types(model: ModelProto) -> tuple[ModelProto, list[Repair]]:
+    """For a model that the runtime would not open."""
+    return _rewrite(model, [*_FORM_RULES, operand_types.apply, kernels.apply, control_flow.apply], settle=True)
+
+
+def _opset_of(model: ModelProto) -> int:
+    return next(each.version for each in model.opset_import if not each.domain)
+
+
+def _rewrite(original: ModelProto, rules: Sequence[Rule], settle: bool = False) -> tuple[ModelProto, list[Repair]]:
+    declared, runtime = _opset_of(original), Runtime()
+    version, causes = max(declared, _OLDEST_OPSET), []
+    while True:
+        model = ModelProto()
+        model.CopyFrom(original)
+        edit = Editor(model, version, rules, runtime)
+        try:
+            with edit.within(edit.rewrite(model.graph), ""):
+                if settle:
+                    output_types.settle_model(edit)
+                    edit.drop_unread_casts()
+            break
+        except NeedsOpset as need:
+            version, causes = need.version, [*causes, need.node]
+    used = {"", *(node.domain for node in all_nodes(model.graph))}
+    model.ClearField("opset_import")
+    for domain in (domain for domain in edit.opsets if domain in used):
+        model.opset_import.add(domain=domain, version=edit.opsets[domain])
+    raised = (
+        [Repair(opset.RULE, causes, f"raised the opset from {declared} to {version}")] if version > declared else []
+    )
+    return model, [*raised, *edit.repairs]

@@ -10,9 +10,6 @@ from edged.graph.walk import all_graphs
 from edged.plan import Repair
 from edged.text import counted, listed
 
-# The first version in which a weight need not be an input.
-_IR_VERSION = 4
-
 
 def repair(model: ModelProto) -> Iterator[Repair]:
     for graph in all_graphs(model.graph):
@@ -24,4 +21,3 @@ def repair(model: ModelProto) -> Iterator[Repair]:
         if removed:
             detail = f"took {counted(len(removed), 'weight')} off the list of inputs: {listed(removed, 3)}"
             yield Repair("weights-as-inputs", [], detail)
-    model.ir_version = max(model.ir_version, _IR_VERSION)

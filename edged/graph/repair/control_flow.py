@@ -1,0 +1,95 @@
+"""Takes the rules into the bodies of If, Loop and Scan, and keeps the types at their edges consistent."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from onnx import GraphProto, NodeProto, TypeProto, ValueInfoProto
+
+from edged.graph.repair import numbers
+from edged.graph.repair.editor import Change, Editor, Scope
+from edged.graph.repair.findings import refusal
+from edged.graph.repair.inference import tensor_type
+from edged.graph.repair.output_types import convert, declare
+from edged.graph.signature import type_name
+from edged.graph.usage import attributes_of
+from edged.graph.walk import bodies
+
+RULE = "body-types"
+
+
+def enter(node: NodeProto, edit: Editor) -> None:
+    """Rewrites the bodies, and leaves their edges as declared."""
+    for body in bodies(node):
+        edit.rewrite(body)
+
+
+def apply(node: NodeProto, edit: Editor) -> None:
+    """Changes `node` in place. It must be the last rule, since the bodies may be visited only once."""
+    nested = list(bodies(node))
+    if node.op_type == "If" and len(nested) == 2 and all(len(each.output) == len(node.output) for each in nested):
+        _branches(node, nested, edit)
+    elif node.op_type == "Loop" and len(nested) == 1 and len(nested[0].input) == len(node.input) >= 2:
+        _iteration(node, nested[0], first=2, count=len(node.input) - 2, edit=edit)
+    elif node.op_type == "Scan" and len(nested) == 1 and len(nested[0].input) == len(node.input):
+        _iteration(node, nested[0], 0, len(node.input) - attributes_of(node).get("num_scan_inputs", 0), edit)
+    else:
+        enter(node, edit)
+
+
+def _branches(node: NodeProto, branches: Sequence[GraphProto], edit: Editor) -> None:
+    scopes = [edit.rewrite(branch) for branch in branches]
+    for index, name in enumerate(node.output):
+        outputs = [branch.output[index] for branch in branches]
+        kinds = [scope.types.get(each.name, each.type) for scope, each in zip(scopes, outputs, strict=True)]
+        common = _common(node, *(kind.tensor_type.elem_type for kind in kinds))
+        for scope, output in zip(scopes, outputs, strict=True):
+            _settle(output, common, scope, node, edit)
+        _enter_type(name, tensor_type(common) if common else kinds[0], edit)
+
+
+def _iteration(node: NodeProto, body: GraphProto, first: int, count: int, edit: Editor) -> None:
+    """`count` values from input `first` on are carried from one round to the next."""
+    if first:
+        for value, element in zip(body.input, (numbers.INT64, numbers.BOOL), strict=False):
+            value.type.tensor_type.elem_type = element
+    for position, value in list(enumerate(body.input))[first:]:
+        given, declared = edit.element(node.input[position]), value.type.tensor_type.elem_type
+        if common := _common(node, given, declared):
+            value.type.tensor_type.elem_type = common
+            if given and declared and given != declared:
+                node.input[position] = edit.cast(node.input[position], common)
+                edit.report(Change(RULE, f"gave an input of {node.op_type} and its body the type {type_name(common)}"))
+    scope = edit.rewrite(body)
+    # A Loop's body gives its condition first.
+    fixed = [value.type.tensor_type.elem_type for value in body.input[max(first - 1, 0) : first + count]]
+    for index, output in enumerate(body.output):
+        _settle(output, fixed[index] if index < len(fixed) else 0, scope, node, edit)
+    for name, output in zip(node.output, body.output[bool(first) :], strict=False):
+        element = output.type.tensor_type.elem_type
+        _enter_type(name, tensor_type(element) if element else output.type, edit)
+
+
+def _settle(output: ValueInfoProto, element: int, scope: Scope, node: NodeProto, edit: Editor) -> None:
+    with edit.within(scope, node.name):
+        convert(output, element, edit)
+        declare(output, edit)
+
+
+def _enter_type(name: str, kind: TypeProto, edit: Editor) -> None:
+    if name and kind.WhichOneof("value"):
+        edit.scope.types[name] = kind
+
+
+def _common(node: NodeProto, one: int, other: int) -> int:
+    """0 stands for a type that is not known."""
+    if not one or not other or one == other:
+        return one or other
+    for kind in numbers.NUMBERS:
+        if numbers.holds(kind, one) and numbers.holds(kind, other):
+            return kind
+    raise refusal(
+        node,
+        f"has both {type_name(one)} and {type_name(other)} for one value, and no type holds them both",
+        "add the Cast that you mean, and export again",
+    )

@@ -1,0 +1,269 @@
+"""Walks a graph in order with every value's type at hand, and lets rules replace nodes.
+
+What a rule emits goes through all the rules again. So a rule may write the form of any opset, and ignore kernels.
+"""
+
+from __future__ import annotations
+
+from collections import ChainMap
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, TypeProto, helper, numpy_helper
+from onnx.defs import OpSchema
+
+from edged.graph.repair import numbers
+from edged.graph.repair.inference import output_types, wanted_types
+from edged.graph.repair.names import Names, value_names
+from edged.graph.repair.runtime import Runtime
+from edged.graph.repair.schemas import schema_at
+from edged.graph.usage import attributes_of
+from edged.graph.walk import all_nodes, reads
+from edged.graph.weights import is_external, to_array
+from edged.plan import Repair
+from edged.tensorfile import Array
+
+
+@dataclass(frozen=True)
+class Change:
+    rule: str
+    detail: str
+    loses_precision: bool = False
+
+
+class NeedsOpset(Exception):
+    """Ends a pass, to start it again at a later opset."""
+
+    def __init__(self, version: int, node: str) -> None:
+        super().__init__(version, node)
+        self.version, self.node = version, node
+
+
+# Leaves a node alone and gives None, or emits what takes its place and says what changed.
+Rule = Callable[[NodeProto, "Editor"], Change | None]
+
+
+@dataclass
+class Scope:
+    """What is known inside one graph, and in the graphs around it."""
+
+    graph: GraphProto
+    types: ChainMap[str, TypeProto] = field(default_factory=ChainMap)
+    constants: ChainMap[str, TensorProto] = field(default_factory=ChainMap)
+    writers: ChainMap[str, NodeProto] = field(default_factory=ChainMap)
+    casts: ChainMap[tuple[str, int], str] = field(default_factory=ChainMap)
+    # The model's own notes on types, which may be stale.
+    annotations: dict[str, TypeProto] = field(default_factory=dict)
+    wanted: dict[str, int] = field(default_factory=dict)
+
+
+class Editor:
+    def __init__(self, model: ModelProto, opset: int, rules: Sequence[Rule], runtime: Runtime) -> None:
+        self.opsets = {each.domain: each.version for each in model.opset_import}
+        self._declared, self.opsets[""] = self.opsets[""], opset
+        self.runtime = runtime
+        self.repairs: list[Repair] = []
+        self.scope = Scope(model.graph)
+        self.values = value_names(model.graph)
+        self._node_names = Names(node.name for node in all_nodes(model.graph))
+        self._rules = rules
+        # The user's node that is being worked on, and how many replacements deep the work is.
+        self._subject, self._depth = "", 0
+
+    @property
+    def opset(self) -> int:
+        return self.opsets[""]
+
+    @property
+    def written_for(self) -> int:
+        """The opset whose meaning the node in hand has."""
+        return self.opset if self._depth > 1 else self._declared
+
+    def require(self, opset: int) -> None:
+        if self.opset < opset:
+            raise NeedsOpset(opset, self._subject)
+
+    def rewrite(self, graph: GraphProto) -> Scope:
+        """Puts each node of a graph, or of a body of the node in hand, through the rules."""
+        outer = self.scope
+        scope = Scope(graph, *(each.new_child() for each in (outer.types, outer.constants, outer.writers, outer.casts)))  # type: ignore[arg-type]
+        scope.annotations = {each.name: each.type for each in (*graph.value_info, *graph.output)}
+        scope.wanted = wanted_types(graph, self.opset)
+        scope.types.update({each.name: each.type for each in graph.input if each.type.WhichOneof("value")})
+        nodes = GraphProto(node=graph.node).node
+        graph.ClearField("node")
+        with self.within(scope, self._subject, depth=0):
+            for tensor in graph.initializer:
+                self._note_constant(tensor.name, tensor)
+            for node in nodes:
+                self._subject = node.name
+                self.emit(node)
+        return scope
+
+    @contextmanager
+    def within(self, scope: Scope, subject: str, depth: int = 1) -> Iterator[None]:
+        before = self.scope, self._subject, self._depth
+        self.scope, self._subject, self._depth = scope, subject, depth
+        try:
+            yield
+        finally:
+            self.scope, self._subject, self._depth = before
+
+    def emit(self, node: NodeProto) -> None:
+        with self.within(self.scope, self._subject, self._depth + 1):
+            at = len(self.repairs)
+            change = next(filter(None, (rule(node, self) for rule in self._rules)), None)
+        if change is None:
+            self.keep(node)
+        elif not self._depth or node.name == self._subject or change.loses_precision:
+            self.repairs.insert(at, Repair(change.rule, [self._subject], change.detail, change.loses_precision))
+
+    def emit_instead(self, node: NodeProto) -> None:
+        """Emits a corrected form of the node in hand, which is still written for the same opset."""
+        with self.within(self.scope, self._subject, self._depth - 1):
+            self.emit(node)
+
+    def report(self, change: Change) -> None:
+        self.repairs.append(Repair(change.rule, [self._subject], change.detail, change.loses_precision))
+
+    def keep(self, node: NodeProto) -> None:
+        """Adds a node as it is. Types that a rule has entered for its outputs stand."""
+        scope = self.scope
+        scope.graph.node.append(node)
+        kept = scope.graph.node[-1]
+        if node.op_type == "Constant" and not node.domain and (tensor := _constant_of(kept)) is not None:
+            self._note_constant(node.output[0], tensor)
+        found = self.infer(node)
+        for name in filter(None, node.output):
+            scope.writers[name] = kept
+            noted = scope.annotations.get(name, TypeProto())
+            kind = scope.types.maps[0].get(name) or found.get(name) or noted
+            if kind.HasField("tensor_type") and not kind.tensor_type.HasField("shape"):
+                kind = helper.make_tensor_type_proto(kind.tensor_type.elem_type, None)
+                if noted.tensor_type.HasField("shape"):
+                    # Only the rank: that is all that rules need, and sizes go stale.
+                    kind = helper.make_tensor_type_proto(kind.tensor_type.elem_type, [None] * _rank(noted))
+            if kind.WhichOneof("value"):
+                scope.types[name] = kind
+
+    def infer(self, node: NodeProto) -> dict[str, TypeProto]:
+        schema = self.schema(node)
+        if schema is None or any(each.HasField("g") for each in node.attribute):
+            return {}
+        return output_types(node, schema, self.scope.types, self.scope.constants)
+
+    def drop_unread_casts(self) -> None:
+        graph = self.scope.graph
+        needed = {output.name for output in graph.output}
+        for index in reversed(range(len(graph.node))):
+            if graph.node[index].op_type == "Cast" and needed.isdisjoint(graph.node[index].output):
+                del graph.node[index]
+            else:
+                needed.update(reads(graph.node[index]))
+
+    def _note_constant(self, name: str, tensor: TensorProto) -> None:
+        self.scope.constants[name] = tensor
+        self.scope.types[name] = helper.make_tensor_type_proto(tensor.data_type, list(tensor.dims))
+
+    # What rules ask.
+
+    def schema(self, node: NodeProto) -> OpSchema | None:
+        return schema_at(node.op_type, self.opsets.get(node.domain, 1), node.domain)
+
+    def element(self, name: str) -> int:
+        """0 where it is unknown, or the value is no tensor."""
+        return self.scope.types.get(name, TypeProto()).tensor_type.elem_type
+
+    def rank(self, name: str) -> int | None:
+        kind = self.scope.types.get(name, TypeProto())
+        return _rank(kind) if kind.tensor_type.HasField("shape") else None
+
+    def value(self, name: str) -> Array | None:
+        """The values of a small constant."""
+        tensor = self.scope.constants.get(name)
+        return None if tensor is None or is_external(tensor) else to_array(tensor)
+
+    def cast_source(self, name: str) -> str | None:
+        writer = self.scope.writers.get(name)
+        return writer.input[0] if writer is not None and writer.op_type == "Cast" else None
+
+    # What rules write.
+
+    def op(self, op_type: str, *inputs: str, out: str | None = None, **attributes: Any) -> str:
+        """Emits a standard node with one output. Attributes of None are left out."""
+        return self.ops(op_type, inputs, [out or self.fresh(op_type)], **attributes)[0]
+
+    def ops(self, op_type: str, inputs: Sequence[str], outputs: Sequence[str], **attributes: Any) -> Sequence[str]:
+        name = self._node_names.fresh(f"{self._subject}/{op_type}")
+        self.emit(helper.make_node(op_type, _trimmed(inputs), _trimmed(outputs), name, **attributes))
+        return outputs
+
+    def emit_as(
+        self, node: NodeProto, op_type: str, inputs: Sequence[str], outputs: Sequence[str], **attrs: Any
+    ) -> None:
+        """Emits the standard node that takes over the name of `node`."""
+        self.emit(helper.make_node(op_type, _trimmed(inputs), _trimmed(outputs), node.name, **attrs))
+
+    def emit_renamed(self, node: NodeProto) -> None:
+        node.name = self._node_names.fresh(f"{self._subject}/{node.op_type}")
+        self.emit(node)
+
+    def fresh(self, stem: str) -> str:
+        return self.values.fresh(f"{self._subject}/{stem}")
+
+    def const(self, values: Any, element_type: int = numbers.INT64) -> str:
+        if element_type == TensorProto.BFLOAT16:
+            return self.cast(self.const(values, numbers.FLOAT), element_type)
+        with np.errstate(over="ignore"):
+            array = np.asarray(values).astype(helper.tensor_dtype_to_np_dtype(element_type))
+        self.scope.graph.initializer.append(numpy_helper.from_array(array, self.fresh("constant")))
+        tensor = self.scope.graph.initializer[-1]
+        self._note_constant(tensor.name, tensor)
+        return tensor.name
+
+    def like(self, name: str, values: Any) -> str:
+        """A constant to compute with the value `name`."""
+        return self.const(values, self.element(name) or numbers.FLOAT)
+
+    def cast(self, name: str, to: int, out: str | None = None) -> str:
+        source = self.cast_source(name)
+        if source and self.element(source) == to and numbers.holds(self.element(name), to):
+            name = source
+        if out:
+            return self.op("Cast", name, out=out, to=to)
+        if self.element(name) != to and (name, to) not in self.scope.casts:
+            self.scope.casts[name, to] = self.op("Cast", name, to=to)
+        return self.scope.casts.get((name, to), name)
+
+
+def altered(node: NodeProto, inputs: Sequence[str] | None = None, outputs: Sequence[str] | None = None) -> NodeProto:
+    copy = NodeProto()
+    copy.CopyFrom(node)
+    copy.input[:] = node.input if inputs is None else inputs
+    copy.output[:] = node.output if outputs is None else outputs
+    return copy
+
+
+def padded(names: Sequence[str], count: int) -> list[str]:
+    """A node's first inputs or outputs, with "" for the optional ones that it leaves out."""
+    return [*names, *[""] * count][:count]
+
+
+def _trimmed(names: Sequence[str]) -> list[str]:
+    return list(names[: max((index + 1 for index, name in enumerate(names) if name), default=0)])
+
+
+def _rank(kind: TypeProto) -> int:
+    return len(kind.tensor_type.shape.dim)
+
+
+def _constant_of(node: NodeProto) -> TensorProto | None:
+    for name, value in attributes_of(node).items():
+        if isinstance(value, TensorProto):
+            return value
+        if name.startswith(("value_int", "value_float")):
+            return numpy_helper.from_array(np.array(value, np.int64 if "int" in name else np.float32))
+    return None

@@ -1,0 +1,110 @@
+"""Moves a valid node for which the installed runtime has no kernel to a type, or an opset, for which it has one."""
+
+from __future__ import annotations
+
+import itertools
+
+from onnx import NodeProto, TensorProto, TypeProto
+
+from edged.graph.cpu import VERSION
+from edged.graph.repair import numbers
+from edged.graph.repair.editor import Change, Editor, altered
+from edged.graph.repair.findings import refusal
+from edged.graph.repair.inference import tensor_type
+from edged.graph.repair.operand_types import is_fixed_width
+from edged.graph.repair.runtime import usable_opset
+from edged.graph.repair.schemas import Operands, operand_groups, versions
+from edged.graph.signature import type_name
+from edged.graph.walk import bodies
+
+RULE = "missing-kernel"
+
+# These give the same bits whether 64 of them are read with a sign or without.
+_SIGN_BLIND = frozenset(
+    {"Add", "CumSum", "Equal", "Expand", "Mul", "Pad", "ReduceSum", "Sub", "Tile", "Trilu", "Where"}
+)
+_MOST_TRIES = 32
+
+
+def apply(node: NodeProto, edit: Editor) -> Change | None:
+    if (
+        node.op_type == "Constant"
+        or any(bodies(node))
+        or any(name not in edit.scope.types for name in node.input if name)
+    ):
+        return None
+    types = [edit.scope.types.get(name, TypeProto()) for name in node.input]
+    answer = edit.runtime.ask(node, types, edit.opsets)
+    schema = edit.schema(node)
+    if answer.verdict == "unknown operator":
+        raise refusal(
+            node,
+            f"is unknown to onnxruntime {VERSION}, so it would have no fallback and no reference",
+            "export the model with standard operators only",
+        )
+    if answer.verdict == "runs":
+        for name, element in zip(filter(None, node.output), answer.output_types, strict=True):
+            if element and schema is None:
+                edit.scope.types[name] = tensor_type(element)
+        return None
+    # One node alone may be invalid only for want of its constants and shapes. The whole model shows that.
+    if answer.verdict == "invalid":
+        return None
+    groups = operand_groups(node, schema) if schema else []
+    for lossy in (False, True):
+        if chosen := _types_with_kernel(node, groups, types, edit, lossy):
+            return _compute_in(node, chosen, edit)
+        for version in versions(node.op_type) if not node.domain else ():
+            later = edit.opset < version <= usable_opset("")
+            if later and edit.runtime.ask(node, types, edit.opsets | {"": version}).verdict == "runs":
+                edit.require(version)
+    given = ", ".join(dict.fromkeys(type_name(edit.element(name)) for name in node.input if edit.element(name)))
+    raise refusal(
+        node,
+        f"has no CPU kernel in onnxruntime {VERSION} for {given or 'its types'}, or for any type that can stand in",
+        "export the model with other types or operators there, or upgrade onnxruntime",
+    )
+
+
+def _types_with_kernel(
+    node: NodeProto, groups: list[Operands], types: list[TypeProto], edit: Editor, lossy: bool
+) -> dict[Operands, int]:
+    own = [edit.element(node.input[group.positions[0]]) for group in groups]
+    ladders = [
+        [kind, *(other for other in _stand_ins(node, kind, lossy) if other in group.allowed)]
+        for group, kind in zip(groups, own, strict=True)
+    ]
+    fewest_first = sorted(itertools.product(*ladders), key=lambda kinds: sum(map(int.__ne__, kinds, own)))
+    for kinds in fewest_first[1:_MOST_TRIES]:
+        chosen = {group: kind for group, kind, before in zip(groups, kinds, own, strict=True) if kind != before}
+        at = {position: tensor_type(kind) for group, kind in chosen.items() for position in group.positions}
+        tried = [at.get(position, kind) for position, kind in enumerate(types)]
+        if edit.runtime.ask(node, tried, edit.opsets).verdict == "runs":
+            return chosen
+    return {}
+
+
+def _stand_ins(node: NodeProto, kind: int, lossy: bool) -> list[int]:
+    if is_fixed_width(node, kind):
+        return []
+    if kind == TensorProto.UINT64 and node.op_type in _SIGN_BLIND:
+        return [numbers.INT64]
+    return [numbers.FLOAT] if lossy and kind == numbers.DOUBLE else numbers.wider_types(kind)
+
+
+def _compute_in(node: NodeProto, chosen: dict[Operands, int], edit: Editor) -> Change:
+    before = {name: kind.tensor_type.elem_type for name, kind in edit.infer(node).items()}
+    inputs, steps = list(node.input), {}
+    for group, kind in chosen.items():
+        steps[edit.element(inputs[group.positions[0]]), kind] = None
+        for position in group.positions:
+            inputs[position] = edit.cast(inputs[position], kind)
+    after = edit.infer(altered(node, inputs))
+    changed = [name for name in before if name in after and after[name].tensor_type.elem_type != before[name]]
+    inner = {name: edit.fresh("result") for name in changed}
+    edit.emit(altered(node, inputs, [inner.get(name, name) for name in node.output]))
+    for name in changed:
+        edit.cast(inner[name], before[name], out=name)
+    moves = " and ".join(f"{type_name(old)} in {type_name(new)}" for old, new in steps)
+    detail = f"computes {node.op_type} of {moves}, as onnxruntime {VERSION} has no kernel for it"
+    return Change(RULE, detail, loses_precision=(numbers.DOUBLE, numbers.FLOAT) in steps)

@@ -1,0 +1,186 @@
+"""Rewrites a node whose form belongs to another opset than the model's.
+
+An older form is brought up to date. A newer one raises the model's opset, which makes the other nodes old. Beyond
+what the runtime takes, the standard's own definition in simpler operators stands in.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from onnx import FunctionProto, NodeProto, TypeProto, helper
+from onnx.defs import OpSchema
+
+from edged.graph.cpu import VERSION
+from edged.graph.repair import numbers
+from edged.graph.repair.editor import Change, Editor, altered, padded
+from edged.graph.repair.findings import refusal
+from edged.graph.repair.functions import instantiate
+from edged.graph.repair.runtime import usable_opset
+from edged.graph.repair.schemas import fits, schema_at, versions
+from edged.graph.usage import attributes_of
+
+RULE = "opset"
+
+# Attributes that became inputs under another name.
+_INPUT_NAMES = {"k": "K", "value": "constant_value", "paddings": "pads"}
+# Attributes that went, with the value that means what the operator does without them (None for any).
+_OBSOLETE = {"broadcast": None, "consumed_inputs": None, "is_test": None, "output_sequence": None, "spatial": 1}
+_SAMPLING_MODES = {"bilinear": "linear", "bicubic": "cubic"}
+# The opset in which each of these changed its meaning in a way that is not undone here.
+_REDEFINED = {"GroupNormalization": 21, "Scan": 9}
+_SOFTMAXES = ("Hardmax", "LogSoftmax", "Softmax")
+
+
+def is_current(node: NodeProto, opset: int) -> bool:
+    """Also looks for old forms that the schema alone lets through."""
+    if node.op_type == "Resize" and opset >= 11 and len(node.input) == 2:
+        return False
+    if node.op_type == "Split" and opset >= 18 and not padded(node.input, 2)[1]:
+        return "num_outputs" in attributes_of(node)
+    if node.op_type == "GridSample" and attributes_of(node).get("mode", "nearest") != "nearest":
+        return fits(node, opset) and (attributes_of(node)["mode"] in _SAMPLING_MODES) == (opset < 20)
+    return fits(node, opset)
+
+
+def apply(node: NodeProto, edit: Editor) -> Change | None:
+    if node.domain or not versions(node.op_type) or (edit.written_for == edit.opset and is_current(node, edit.opset)):
+        return None
+    written = _written_for(node, edit.written_for)
+    if written > edit.opset:
+        if written > usable_opset(""):
+            return _without_new_features(node, written, edit)
+        edit.require(written)
+    if written < _REDEFINED.get(node.op_type, 0) <= edit.opset:
+        raise refusal(
+            node, f"changes its meaning in opset {edit.opset}, which other nodes need", "export the model at that opset"
+        )
+    if node.op_type in _SOFTMAXES and written < 13 <= edit.opset:
+        _flat_softmax(node, edit)
+    elif not _update(node, written, edit):
+        return None
+    return Change(RULE, f"rewrote {node.op_type} in the form of opset {edit.opset}")
+
+
+def _written_for(node: NodeProto, declared: int) -> int:
+    older = [version for version in reversed(versions(node.op_type)) if version < declared]
+    newer = [version for version in versions(node.op_type) if version > declared]
+    return next((version for version in (declared, *older, *newer) if fits(node, version)), declared)
+
+
+def _flat_softmax(node: NodeProto, edit: Editor) -> None:
+    """Before opset 13, these ran over all the axes from `axis` on."""
+    source, axis = node.input[0], attributes_of(node).get("axis", 1)
+    if axis in (-1, (edit.rank(source) or 0) - 1):
+        edit.emit_as(node, node.op_type, node.input, node.output, axis=-1)
+        return
+    flat = edit.fresh(node.op_type)
+    edit.emit_as(node, node.op_type, [edit.op("Flatten", source, axis=axis)], [flat], axis=-1)
+    edit.op("Reshape", flat, edit.op("Shape", source), out=node.output[0])
+
+
+def _update(node: NodeProto, written: int, edit: Editor) -> bool:
+    """Whether there was a newer form to emit."""
+    op_type, inputs, settings = node.op_type, list(node.input), attributes_of(node)
+    if op_type == "Scatter" and edit.opset >= 11:
+        op_type = "ScatterElements"
+    elif (op_type == "Upsample" and edit.opset >= 10) or (op_type == "Resize" and len(inputs) == 2):
+        op_type, inputs = "Resize", _resize_inputs(inputs, settings, edit)
+    elif op_type == "RoiAlign" and written < 16 <= edit.opset:
+        settings["coordinate_transformation_mode"] = "output_half_pixel"
+    elif op_type == "DFT" and written < 20 <= edit.opset:
+        settings.setdefault("axis", 1)
+    elif op_type == "GridSample" and "mode" in settings:
+        modes = _SAMPLING_MODES if edit.opset >= 20 else {new: old for old, new in _SAMPLING_MODES.items()}
+        settings["mode"] = modes.get(settings["mode"], settings["mode"])
+    elif op_type == "Split" and edit.opset >= 18 and "split" not in settings and not padded(inputs, 2)[1]:
+        settings.setdefault("num_outputs", len(node.output))
+    schema = schema_at(op_type, edit.opset)
+    if schema is None:
+        return False
+    if settings.get("broadcast") and "axis" in settings and "axis" not in schema.attributes:
+        inputs[1] = _aligned(node, settings.pop("axis"), edit)
+    for name in [name for name in settings if name not in schema.attributes]:
+        if name in _OBSOLETE and _OBSOLETE[name] in (None, settings[name]):
+            del settings[name]
+        else:
+            _move_to_input(name, inputs, settings, schema, edit)
+    if (op_type, inputs, settings) == (node.op_type, list(node.input), attributes_of(node)):
+        return False
+    updated = altered(node, inputs)
+    updated.op_type = op_type
+    _set_attributes(updated, settings)
+    edit.emit(updated)
+    return True
+
+
+def _set_attributes(node: NodeProto, settings: dict[str, Any]) -> None:
+    before = attributes_of(node)
+    for index in reversed(range(len(node.attribute))):
+        name = node.attribute[index].name
+        if name not in settings or settings[name] != before[name]:
+            del node.attribute[index]
+    node.attribute.extend(helper.make_attribute(*item) for item in settings.items() if item[1] != before.get(item[0]))
+
+
+def _resize_inputs(inputs: list[str], settings: dict[str, Any], edit: Editor) -> list[str]:
+    scales = edit.const(settings.pop("scales"), numbers.FLOAT) if "scales" in settings else padded(inputs, 2)[1]
+    if settings.get("mode") == "bilinear":
+        settings["mode"] = "linear"
+    if edit.opset < 11:
+        return [inputs[0], scales]
+    factors = edit.value(scales)
+    settings.setdefault("coordinate_transformation_mode", "asymmetric")
+    settings.setdefault("nearest_mode", "ceil" if factors is not None and (factors < 1).any() else "floor")
+    return [inputs[0], "" if edit.opset >= 13 else edit.const([], numbers.FLOAT), scales]
+
+
+def _aligned(node: NodeProto, axis: int, edit: Editor) -> str:
+    """Before opset 7, the second operand was laid along the first from `axis` on."""
+    first, second = map(edit.rank, node.input[:2])
+    if first is None or second is None:
+        raise refusal(node, "broadcasts along an axis of an unknown rank", "export the model at opset 13 or later")
+    trailing = list(range(second, first - axis % first))
+    return edit.op("Unsqueeze", node.input[1], axes=trailing) if trailing else node.input[1]
+
+
+def _move_to_input(name: str, inputs: list[str], settings: dict[str, Any], schema: OpSchema, edit: Editor) -> None:
+    for position, formal in enumerate(schema.inputs):
+        if position and formal.name == _INPUT_NAMES.get(name, name) and not padded(inputs, position + 1)[position]:
+            value = [settings.pop(name)] if name == "k" else settings.pop(name)
+            if formal.type_str == schema.inputs[0].type_str:
+                constant = edit.like(inputs[0], value)
+            else:
+                constant = edit.const(value, numbers.FLOAT if "tensor(float)" in formal.types else numbers.INT64)
+            inputs += [""] * (position + 1 - len(inputs))
+            inputs[position] = constant
+
+
+def _without_new_features(node: NodeProto, written: int, edit: Editor) -> Change:
+    schema = schema_at(node.op_type, written)
+    assert schema is not None
+    defaults = {name: each.default_value for name, each in schema.attributes.items() if each.default_value.type}
+    plain = altered(node)
+    usual = attributes_of(NodeProto(attribute=defaults.values()))
+    _set_attributes(plain, {name: value for name, value in attributes_of(node).items() if value != usual.get(name)})
+    if fits(plain, edit.opset):
+        edit.emit(plain)
+        return Change(RULE, f"left out attributes of a newer {node.op_type} that had their default values")
+    function = _definition(node, schema, edit)
+    if function is None:
+        cause = f"needs opset {written}, and onnxruntime {VERSION} stops at {usable_opset('')}"
+        raise refusal(node, cause, "upgrade onnxruntime, or export the model at an older opset")
+    edit.require(usable_opset("", written))
+    for inner in instantiate(function, node, defaults, edit.values.fresh).node:
+        edit.emit_renamed(inner)
+    return Change(RULE, f"replaced {node.op_type}, which is too new for onnxruntime {VERSION}, by its definition")
+
+
+def _definition(node: NodeProto, schema: OpSchema, edit: Editor) -> FunctionProto | None:
+    if schema.has_function:  # type: ignore[attr-defined]
+        return schema.function_body  # type: ignore[attr-defined, no-any-return]
+    if not schema.has_context_dependent_function:  # type: ignore[attr-defined]
+        return None
+    types = [edit.scope.types.get(name, TypeProto()).SerializeToString() for name in node.input]
+    encoded = schema.get_context_dependent_function(node.SerializeToString(), types)  # type: ignore[attr-defined]
+    return FunctionProto.FromString(encoded) if encoded else None

@@ -1,0 +1,97 @@
+"""Asks the installed onnxruntime what it can open, with models of one node. Its answers change by version."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from onnx import ModelProto, NodeProto, TensorProto, TypeProto, ValueInfoProto, helper
+
+from edged.graph.cpu import CpuError, CpuSession
+from edged.graph.repair.schemas import element_type_named
+
+# Every supported onnxruntime takes these.
+_SAFE_IR_VERSION, _SAFE_OPSET = 8, 13
+_HIGHEST_STAMP = 64
+_TYPE_ATTRIBUTES = ("dtype", "output_dtype", "stash_type", "to")
+
+
+@dataclass(frozen=True)
+class Answer:
+    verdict: Literal["runs", "no kernel", "unknown operator", "invalid"]
+    message: str = ""
+    # Where it runs, the element type of each named output.
+    output_types: tuple[int, ...] = ()
+
+
+class Runtime:
+    def __init__(self) -> None:
+        self._answers: dict[object, Answer] = {}
+
+    def ask(self, node: NodeProto, input_types: Sequence[TypeProto], opsets: Mapping[str, int]) -> Answer:
+        """`input_types` has an entry for each input. Nodes that differ only in their settings share an answer."""
+        types = [_shapeless(each) for each in input_types]
+        key = (
+            (node.domain, node.op_type, opsets.get(node.domain), *map(bool, node.output)),
+            tuple(each.SerializeToString() for each in types),
+            tuple((a.name, a.type, a.t.data_type, a.name in _TYPE_ATTRIBUTES and a.i) for a in node.attribute),
+        )
+        if key not in self._answers:
+            self._answers[key] = _ask(node, types, opsets)
+        return self._answers[key]
+
+
+def _shapeless(kind: TypeProto) -> TypeProto:
+    return helper.make_tensor_type_proto(kind.tensor_type.elem_type, None) if kind.HasField("tensor_type") else kind
+
+
+def _ask(node: NodeProto, types: Sequence[TypeProto], opsets: Mapping[str, int]) -> Answer:
+    alone = NodeProto()
+    alone.CopyFrom(node)
+    alone.input[:] = [name and f"input{index}" for index, name in enumerate(node.input)]
+    alone.output[:] = [name and f"output{index}" for index, name in enumerate(node.output)]
+    inputs = [ValueInfoProto(name=name, type=kind) for name, kind in zip(alone.input, types, strict=True) if name]
+    try:
+        session = CpuSession(_model(alone, inputs, opsets, _SAFE_IR_VERSION), optimize=False)
+    except CpuError as error:
+        message = str(error)
+        if re.search("Could not find an implementation|Failed to find kernel|Kernel not found", message):
+            return Answer("no kernel", message)
+        unknown = re.search("is not a registered function|No Op registered", message)
+        return Answer("unknown operator" if unknown else "invalid", message.rpartition(", Error ")[2])
+    return Answer("runs", output_types=tuple(map(element_type_named, session.output_types())))
+
+
+def _model(node: NodeProto, inputs: Sequence[ValueInfoProto], opsets: Mapping[str, int], ir: int) -> ModelProto:
+    graph = helper.make_graph([node], "probe", inputs, [ValueInfoProto(name=name) for name in node.output if name])
+    return helper.make_model(graph, ir_version=ir, opset_imports=[helper.make_opsetid(*at) for at in opsets.items()])
+
+
+@functools.cache
+def _takes(ir_version: int, domain: str, version: int) -> bool:
+    inputs = [helper.make_tensor_value_info("x", TensorProto.FLOAT, [1])]
+    try:
+        CpuSession(
+            _model(helper.make_node("Neg", ["x"], ["y"]), inputs, {"": _SAFE_OPSET, domain: version}, ir_version)
+        )
+    except CpuError:
+        return False
+    return True
+
+
+def usable_ir_version(asked: int) -> int:
+    """The newest that the runtime takes, up to `asked`."""
+    newer = range(min(asked, _HIGHEST_STAMP), _SAFE_IR_VERSION, -1)
+    return next((version for version in newer if _takes(version, "", _SAFE_OPSET)), min(asked, _SAFE_IR_VERSION))
+
+
+def usable_opset(domain: str, asked: int = _HIGHEST_STAMP) -> int:
+    """The newest that the runtime takes, up to `asked`."""
+    safe = 1 if domain else _SAFE_OPSET
+    if asked <= safe or _takes(_SAFE_IR_VERSION, domain, asked):
+        return asked
+    newer = range(min(asked, _HIGHEST_STAMP), safe, -1)
+    return next((version for version in newer if _takes(_SAFE_IR_VERSION, domain, version)), safe)

@@ -1,0 +1,73 @@
+"""Sends each operator of onnxruntime's or TensorRT's own to the rule that knows its standard equivalent."""
+
+from __future__ import annotations
+
+from onnx import NodeProto
+
+from edged.graph.repair import (
+    activations,
+    attention,
+    efficient_nms,
+    gelu,
+    layer_norm,
+    unfuse_conv,
+    unfuse_gemm,
+    unfuse_matmul,
+)
+from edged.graph.repair.editor import Change, Editor, Rule, altered
+from edged.graph.repair.findings import refusal
+
+_MICROSOFT = "com.microsoft"
+_LAYOUT_DOMAINS = ("com.microsoft.nchwc", "com.ms.internal.nhwc")
+# The oldest opset in which the equivalents can be written.
+_OPSET = 11
+
+
+def _twin(node: NodeProto, edit: Editor) -> Change:
+    twin = altered(node)
+    twin.domain = ""
+    edit.emit(twin)
+    return Change("standard-twin", f"replaced {node.domain}.{node.op_type} by the standard operator of that name")
+
+
+# By domain and operator: the rule, and the fewest inputs that it can work with.
+_RULES: dict[tuple[str, str], tuple[Rule, int]] = {
+    (_MICROSOFT, "FusedConv"): (unfuse_conv.apply, 2),
+    (_MICROSOFT, "FusedGemm"): (unfuse_gemm.apply, 2),
+    (_MICROSOFT, "EmbedLayerNormalization"): (layer_norm.embed, 7),
+    (_MICROSOFT, "Attention"): (attention.packed, 2),
+    (_MICROSOFT, "MultiHeadAttention"): (attention.separate, 3),
+    ("", "SimplifiedLayerNormalization"): (layer_norm.simplified, 2),
+    **{(_MICROSOFT, name): (unfuse_matmul.apply, 2) for name in ("FusedMatMul", "TransposeMatMul")},
+    **{(_MICROSOFT, f"{name}Gelu"): (gelu.apply, 1) for name in ("", "Bias", "Fast", "GemmFast", "Quick")},
+    **{(_MICROSOFT, f"Skip{name}LayerNormalization"): (layer_norm.skip, 3) for name in ("", "Simplified")},
+    **{(_MICROSOFT, name): (_twin, 1) for name in ("GatherND", "GridSample", "Trilu")},
+    **{
+        ("", name): (activations.experimental, 1)
+        for name in ("Affine", "ImageScaler", "ParametricSoftplus", "Scale", "ScaledTanh")
+    },
+}
+
+
+def rule_for(node: NodeProto, opset: int) -> Rule | None:
+    if node.domain in _LAYOUT_DOMAINS:
+        raise refusal(
+            node,
+            "uses a memory layout that onnxruntime's optimiser chose for one kind of processor, and the weights were "
+            "reordered to match",
+            "load the original model, or one saved at ORT_ENABLE_EXTENDED or below",
+        )
+    # Exporters put the plugin in any domain.
+    if node.op_type == "EfficientNMS_TRT":
+        return efficient_nms.apply
+    if (node.domain, node.op_type) == ("", "Gelu") and opset < gelu.STANDARD_SINCE and node.input:
+        return gelu.apply
+    rule, fewest = _RULES.get((node.domain, node.op_type), (None, 0))
+    return rule if len(node.input) >= fewest and node.output else None
+
+
+def apply(node: NodeProto, edit: Editor) -> Change | None:
+    if rule := rule_for(node, edit.opset):
+        edit.require(_OPSET)
+        return rule(node, edit)
+    return None

@@ -1,0 +1,56 @@
+"""Writes a repaired model as a portable ONNX file."""
+
+from __future__ import annotations
+
+import tempfile
+from pathlib import Path
+
+from onnx import ModelProto
+
+from edged.errors import InvalidRequest
+from edged.graph.repair.findings import merged, operator_name
+from edged.graph.repair.schemas import versions
+from edged.graph.walk import all_nodes
+from edged.graph.weights import weight_bytes
+from edged.graph.wire import write_whole
+from edged.jobs.mending import Mender
+from edged.jobs.report import Report
+from edged.jobs.trials import Wishes
+from edged.plan import Repair
+from edged.store.durable import explained, publish
+from edged.tasks import Progress, RepairTask
+
+# protobuf reads no larger message.
+_LARGEST_FILE = (2 << 30) - (1 << 20)
+
+
+def run(task: RepairTask, report: Report) -> list[Repair]:
+    output = Path(task.output)
+    data = output.with_name(output.name + ".data")
+    # The folder is beside the output, so that finished files can be renamed into place.
+    with explained("write", output), tempfile.TemporaryDirectory(prefix=".edged-", dir=output.parent) as scratch:
+        _protect(task, output)
+        staged = Path(scratch, output.name)
+        mended = Mender(staged, Wishes(), 1, lambda phase: report(Progress(phase))).mend(task.source, task.limits)
+        report(Progress("writing the model"))
+        if weight_bytes(mended.model) + mended.model.ByteSize() <= _LARGEST_FILE:
+            write_whole(mended.model, staged)
+        else:
+            _protect(task, data)
+            publish(staged.with_name(data.name), data)
+        publish(staged, output)
+    return mended.repairs + _still_foreign(mended.model)
+
+
+def _protect(task: RepairTask, target: Path) -> None:
+    sources = map(Path, (task.source.model, *task.source.external.values()))
+    if target.exists() and any(source.exists() and target.samefile(source) for source in sources):
+        raise InvalidRequest(f"{target} is a file of the model itself, which is never changed; choose another output")
+
+
+def _still_foreign(model: ModelProto) -> list[Repair]:
+    return merged(
+        Repair("left-unchanged", [node.name], f"{operator_name(node)} is not standard, and needs onnxruntime")
+        for node in all_nodes(model.graph)
+        if not (node.domain.startswith("ai.onnx") if node.domain else versions(node.op_type))
+    )
