@@ -14,12 +14,16 @@ from edged.text import shape_text
 # FP32 leaves room for TF32, which GPUs use by default. With Q/DQ, one rounding the other way is a whole step.
 TOLERANCES: dict[Precision, float] = {"fp32": 5e-3, "fp16": 2e-2, "int8": 1e-1}
 
+# Among a detector's 700,000 values, honest FP16 rounding takes a few just over any fair tolerance.
+_STRAY_SHARE = 0.01
+_STRAY_MULTIPLE = 4
 # Rounding errors follow the size of what went into a sum, so small channels are held to a part of the largest.
 _SMALLEST_CHANNEL = 1 / 20
 # A channel of this many values shows its own scale.
 _LONG_CHANNEL = 16
 # Rows of a box, a score and a class are no wider than this.
 _WIDEST_RECORD = 8
+_LARGEST_LABEL = 2048
 # What cancellation leaves of values near one.
 _ROUNDING_DUST = 1e-4
 
@@ -56,7 +60,8 @@ def difference(got: Array, want: Array, tolerance: float) -> str | None:
     if got.shape != want.shape:
         return f"has the shape {shape_text(got.shape)}, not {shape_text(want.shape)}"
     found = errors(got, want)
-    if not (wrong := np.count_nonzero(found > tolerance)):
+    wrong = np.count_nonzero(found > tolerance)
+    if wrong <= _STRAY_SHARE * want.size and found.max(initial=0) <= _STRAY_MULTIPLE * tolerance:
         return None
     at = np.unravel_index(np.argmax(found), found.shape)
     return (
@@ -121,9 +126,10 @@ def _channel_scales(channels: Array) -> Array:
     floor = max(peaks.max() * _SMALLEST_CHANNEL, _ROUNDING_DUST)
     # What a ReLU left of a channel, or a few values that happen to be small, carry the errors of a typical one.
     filled = np.count_nonzero(channels, axis=1)
-    whole_numbers = (peaks > 0) & (channels == np.round(channels)).all(axis=1)
     scores = (count <= _WIDEST_RECORD) & (peaks <= 1) & (channels.min(axis=1) >= 0)
-    own_scale = whole_numbers | ((filled == filled.max()) & (scores | (length >= _LONG_CHANNEL)))
+    own_scale = (filled == filled.max()) & (scores | (length >= _LONG_CHANNEL))
     typical = np.median(peaks) if length >= _LONG_CHANNEL else peaks.max()
-    scales: Array = np.maximum(peaks, np.where(own_scale, min(floor, 1), max(floor, typical)))
-    return scales.astype(channels.dtype)
+    scales = np.maximum(peaks, np.where(own_scale, min(floor, 1), max(floor, typical)))
+    # Class 41 is not nearly class 40, and even FP16 holds such numbers exactly.
+    labels = (peaks > 0) & (peaks <= _LARGEST_LABEL) & (channels == np.round(channels)).all(axis=1)
+    return np.where(labels, 1, scales).astype(channels.dtype)

@@ -39,12 +39,15 @@ class SecondLook:
         """Findings for the outputs in `want`, each of which has failed a plain comparison."""
         tolerance = max(tolerance, self._least_tolerance)
         findings = {name: compare(got.get(name), want[name], tolerance) for name in want}
-        if doubtful := [name for name in want if findings[name].wrong and name in got]:
-            reruns = [self._run(unstable.reseeded(self._model, 1 + fused), inputs, fused) for fused in (False, True)]
-            for name in doubtful:
-                others = [rerun[name] for rerun in reruns if name in rerun]
-                findings[name] = _beside_reruns(got[name], want[name], others, tolerance, name in self._random)
-        if tied := [name for name in doubtful if findings[name].wrong and name in self._decided]:
+
+        def doubtful() -> list[str]:
+            return [name for name in want if findings[name].wrong and name in got]
+
+        for seed, optimize in enumerate((True, False), 1):
+            rerun = self._run(unstable.reseeded(self._model, seed), inputs, optimize) if doubtful() else {}
+            for name in rerun.keys() & doubtful():
+                findings[name] = _beside_rerun(got[name], want[name], rerun[name], tolerance, name in self._random)
+        if tied := [name for name in doubtful() if name in self._decided]:
             draws = self._draws(inputs, tolerance)
             for name in tied:
                 others = [draw[name] for draw in draws if name in draw]
@@ -77,8 +80,8 @@ class SecondLook:
         return draws
 
 
-def _beside_reruns(got: Array, want: Array, reruns: Sequence[Array], tolerance: float, is_random: bool) -> Finding:
-    scatter = max((_largest_error(rerun, want) for rerun in reruns), default=0)
+def _beside_rerun(got: Array, want: Array, rerun: Array, tolerance: float, is_random: bool) -> Finding:
+    scatter = float(errors(rerun, want).max(initial=0)) if rerun.shape == want.shape else np.inf
     # A few random bits can repeat by chance. Real numbers repeat only where the noise is turned off.
     if is_random and (scatter > tolerance / _SCATTER_MULTIPLE or want.dtype.kind != "f" or len(np.unique(want)) < 8):
         if got.dtype == want.dtype and (_is_finite(got) or not _is_finite(want)):
@@ -137,10 +140,6 @@ def _rows_in_common(got: Array, want: Array, tolerance: float) -> float:
     tried = rows[:: 1 + len(rows) // _ROWS_TRIED]
     with np.errstate(invalid="ignore"):
         return sum(bool((np.abs(wanted - row) <= slack).all(axis=1).any()) for row in tried) / max(len(tried), 1)
-
-
-def _largest_error(got: Array, want: Array) -> float:
-    return float(errors(got, want).max(initial=0)) if got.shape == want.shape else np.inf
 
 
 def _is_finite(array: Array) -> bool:

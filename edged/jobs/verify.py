@@ -11,7 +11,7 @@ from edged.errors import OutOfMemory
 from edged.graph.agreement import TOLERANCES, flattened
 from edged.jobs.report import Report
 from edged.jobs.verification.judge import Judge
-from edged.jobs.verification.parts import FAILURES, Fault, Parts, ask, verdict_on
+from edged.jobs.verification.parts import FAILURES, Fault, Parts, ask, could_be_finer, verdict_on
 from edged.jobs.verification.speed import race
 from edged.plan import Adjustments, Plan, Verdict
 from edged.runtime.backend import Backend, DeviceFault, OutOfProfile
@@ -82,7 +82,7 @@ class _Verification:
         if len(plan.segments) > 1:
             self._report(Progress("running each segment"))
             if fault := self._parts.first_failure(plan):
-                return verdict_on([fault])
+                return self._blame(fault)
         try:
             with closing(open_plan(plan, self._task.provider, self._task.runtime)) as backend:
                 verdict = self._compare(backend)
@@ -91,7 +91,7 @@ class _Verification:
         except FAILURES as error:
             if len(plan.segments) > 1:
                 raise
-            return verdict_on([Fault(plan.segments[0], "fails", str(error))])
+            return self._blame(Fault(plan.segments[0], "fails", str(error)))
         if verdict.result == "disagrees" or (self._typical and self._judge.has_blind_spots):
             verdict = self._by_segment(plan, verdict)
         if verdict.result == "agrees" and verdict.slower and verdict.plan_seconds and verdict.fallback_seconds:
@@ -103,16 +103,20 @@ class _Verification:
         """Finds the segment to blame, or proves the engines by their own outputs where the model's prove nothing."""
         disagrees = verdict.result == "disagrees"
         if len(plan.segments) == 1:
-            return verdict_on([Fault(plan.segments[0], "disagrees", verdict.detail)]) if disagrees else verdict
+            return self._blame(Fault(plan.segments[0], "disagrees", verdict.detail)) if disagrees else verdict
         self._report(Progress("comparing each segment"))
         faults, proves_engines = self._parts.inspect(plan)
         if faults:
-            return verdict_on(faults)
+            return self._blame(*faults)
         if disagrees:
             # Each is within the tolerance alone, and together they are not.
-            coarse = [name for engine in plan.engines if engine.precision != "fp32" for name in engine.nodes]
+            engines = [engine for engine in plan.engines if could_be_finer(engine, self._task.adjustments)]
+            coarse = [name for engine in engines for name in engine.nodes]
             return replace(verdict, retry_with=Adjustments(coarse) if coarse else None)
         return replace(verdict, result="agrees", detail="") if proves_engines else verdict
+
+    def _blame(self, *faults: Fault) -> Verdict:
+        return verdict_on(list(faults), self._task.adjustments)
 
     def _compare(self, backend: Backend) -> Verdict:
         outside = None

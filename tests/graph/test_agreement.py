@@ -48,6 +48,14 @@ def test_values_that_happen_to_be_small_raise_no_alarm(shape, activation):
     assert not differs(activation(clean + noise), activation(clean))
 
 
+@pytest.mark.parametrize(("count", "error", "wrong"), [(10, 0.03, False), (11, 0.03, True), (1, 0.1, True)])
+def test_a_few_values_may_stray_a_little(count, error, wrong):
+    want = np.linspace(-1, 1, 1000, dtype=np.float32)
+    got = want.copy()
+    got[:count] += error
+    assert bool(differs(got, want)) is wrong
+
+
 def test_a_model_with_tiny_outputs_is_still_checked():
     assert differs(np.zeros(64, np.float32), seeded(64, scale=1e-4))
 

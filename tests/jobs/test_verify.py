@@ -113,6 +113,31 @@ def test_the_guilty_engine_is_retried_in_fp32_and_then_demoted(device, candidate
     assert layout(plan) == "(conv1 act1 odd) | conv2 y" and model.verdict(plan).result == "agrees"
 
 
+def test_a_quantized_engine_gets_one_retry_too(device, candidate):
+    tail = "q = QuantizeLinear(conv, s, z)  d = DequantizeLinear(q, s, z)  y = Neg(d)"
+    model = candidate(single(tail=tail, s=np.float32(0.05), z=np.int8(0)))
+    plan = model.run()
+    assert plan.engines[0].precision == "int8" and model.verdict(plan).result == "agrees"
+    device.set(wrong=["fp16", "fp32"])
+    first = model.verdict(plan).retry_with
+    assert first.fp32_nodes and list(model.verdict(plan, adjustments=first).retry_with.demoted) == first.fp32_nodes
+
+
+def test_errors_that_only_add_up_send_every_engine_to_fp32(device, candidate):
+    model = candidate(
+        parse(
+            """(float[1,8,16,16] x) => (float[1,8,13,13] y) { conv = Conv(x, w1)
+                odd = LpPool<p=3, kernel_shape=[2,2]>(conv)  wide = Exp(odd)  y = Sin(wide) }""",
+            w1=WEIGHTS["w1"] * 2,
+        ),
+        samples=[{"x": seeded(1, 8, 16, 16)}],
+    )
+    model.adjust(Adjustments(demoted=dict.fromkeys(["wide", "y"], "kept out")))
+    verdict = model.verdict(model.run())
+    assert (verdict.result, verdict.retry_with) == ("disagrees", Adjustments(["conv"]))
+    assert verdict.detail.startswith("'y' differs")
+
+
 def test_all_guilty_engines_are_found_at_once(device, candidate):
     model = candidate(mixed())
     device.set(wrong=["fp16"])

@@ -43,14 +43,19 @@ def ask(backend: Backend, inputs: Mapping[str, Any], outputs: list[str]) -> Valu
     return dict(zip(outputs, backend.run(inputs, outputs), strict=True))
 
 
-def verdict_on(faults: list[Fault]) -> Verdict:
+def could_be_finer(engine: Segment, tried: Adjustments) -> bool:
+    """A Q/DQ engine is still called INT8 once the layers between its Q/DQ nodes are in FP32."""
+    return engine.precision != "fp32" and not set(tried.fp32_nodes).issuperset(engine.nodes)
+
+
+def verdict_on(faults: list[Fault], tried: Adjustments) -> Verdict:
     """An engine with wrong numbers gets one more chance in FP32. Any other faulty engine goes to the fallback."""
     fp32_nodes: list[str] = []
     demoted: dict[str, str] = {}
     for segment, result, words in faults:
         if segment.target != "tensorrt":
             continue
-        if result == "disagrees" and segment.precision != "fp32":
+        if result == "disagrees" and could_be_finer(segment, tried):
             fp32_nodes += segment.nodes
         else:
             failed = "disagreed with the CPU" if result == "disagrees" else "failed to run"
