@@ -100,15 +100,19 @@ def float_layers(network: Any, graph: GraphProto, nodes: Collection[str]) -> lis
     It adds layers node by node, and names the tensors that a node's last layers give after the node's outputs.
     """
     producers = {output: node.name for node in graph.node for output in node.output}
-    chosen, pending = [], []
+    chosen: list[tuple[Any, list[Any]]] = []
+    pending = []
     for layer in map(network.get_layer, range(network.num_layers)):
         outputs = [layer.get_output(index) for index in range(layer.num_outputs)]
-        if outputs and all(tensor.dtype.name == "FLOAT" and not tensor.is_shape_tensor for tensor in outputs):
-            pending.append(layer)
+        pending.append((layer, outputs))
         if owner := next((producers[tensor.name] for tensor in outputs if tensor.name in producers), None):
             chosen += pending if owner in nodes else []
             pending = []
-    return chosen
+    return [layer for layer, outputs in chosen if outputs and all(map(_holds_floats, outputs))]
+
+
+def _holds_floats(tensor: Any) -> bool:
+    return tensor.dtype.name == "FLOAT" and not tensor.is_shape_tensor
 
 
 @contextlib.contextmanager

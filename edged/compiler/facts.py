@@ -9,10 +9,11 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-from onnx import ModelProto, NodeProto, TensorProto, helper
+from onnx import ModelProto, NodeProto, TensorProto
 
 from edged.compiler.targets import LATEST, Release
 from edged.graph.unstable import RANDOM
+from edged.graph.usage import attributes_of
 from edged.graph.walk import all_graphs
 from edged.graph.weights import to_array
 from edged.tensorfile import Array
@@ -43,7 +44,7 @@ _TYPES_SINCE: dict[Release, str] = {
     (10, 8): "FLOAT4E2M1",
 }
 _REDUCTIONS = " ".join(name for name in _OPERATORS_SINCE[8, 6].split() if name.startswith("Reduce"))
-_RESIZE_COORDINATES = (b"half_pixel", b"pytorch_half_pixel", b"tf_half_pixel_for_nn", b"asymmetric", b"align_corners")
+_RESIZE_COORDINATES = ("half_pixel", "pytorch_half_pixel", "tf_half_pixel_for_nn", "asymmetric", "align_corners")
 _MOST_TOP_K = 3840
 
 
@@ -76,7 +77,7 @@ class Use(NamedTuple):
     known: Known
 
     def get(self, name: str, default: Any = 0) -> Any:
-        return next((helper.get_attribute_value(a) for a in self.node.attribute if a.name == name), default)
+        return attributes_of(self.node).get(name, default)
 
     def input(self, index: int) -> str:
         return self.node.input[index] if index < len(self.node.input) else ""
@@ -127,12 +128,12 @@ def _resizes_some_axes(use: Use) -> bool:
 
 def _turns_with_other_activations(use: Use) -> bool:
     lists = [use.get(name, []) for name in ("activations", "activation_alpha", "activation_beta")]
-    return use.get("direction") == b"bidirectional" and any(x[: len(x) // 2] != x[len(x) // 2 :] for x in lists)
+    return use.get("direction") == "bidirectional" and any(x[: len(x) // 2] != x[len(x) // 2 :] for x in lists)
 
 
 def _has_fancy_equation(use: Use) -> bool:
-    terms = use.get("equation").partition(b"->")[0].replace(b" ", b"").split(b",")
-    return any(b"." in term or len(set(term)) < len(term) for term in terms)
+    terms = use.get("equation").partition("->")[0].replace(" ", "").split(",")
+    return any("." in term or len(set(term)) < len(term) for term in terms)
 
 
 def _is_integer(use: Use, index: int) -> bool:
@@ -147,13 +148,11 @@ _SILENT_FAULTS = [
     Rule(
         "Resize",
         "ignores keep_aspect_ratio_policy",
-        lambda use: use.get("keep_aspect_ratio_policy", b"stretch") != b"stretch",
+        lambda use: use.get("keep_aspect_ratio_policy", "stretch") != "stretch",
         (10, 0),
     ),
     Rule("Resize", "ignores axes", _resizes_some_axes, (10, 0)),
-    Rule(
-        "ScatterElements ScatterND", "ignores reduction", lambda use: use.get("reduction", b"none") != b"none", (10, 0)
-    ),
+    Rule("ScatterElements ScatterND", "ignores reduction", lambda use: use.get("reduction", "none") != "none", (10, 0)),
     Rule("Shape", "ignores start and end", lambda use: use.get("start") or use.get("end", None) is not None, (10, 0)),
     Rule(_REDUCTIONS, "ignores noop_with_empty_axes", _reduces_nothing, (10, 0)),
     Rule("Split", "drops the remainder of an uneven split", _splits_unevenly, (10, 0)),
@@ -172,13 +171,13 @@ _LIMITS = [
     Rule("LSTM", "cannot couple the input and forget gates", lambda use: use.get("input_forget")),
     Rule("GRU LSTM RNN", "needs the same activations in both directions", _turns_with_other_activations),
     Rule("Resize", "has no antialiasing", lambda use: use.get("antialias")),
-    Rule("Resize", "can only stretch", lambda use: use.get("keep_aspect_ratio_policy", b"stretch") != b"stretch"),
+    Rule("Resize", "can only stretch", lambda use: use.get("keep_aspect_ratio_policy", "stretch") != "stretch"),
     Rule(
         "Resize",
         "lacks this coordinate_transformation_mode",
-        lambda use: use.get("coordinate_transformation_mode", b"half_pixel") not in _RESIZE_COORDINATES,
+        lambda use: use.get("coordinate_transformation_mode", "half_pixel") not in _RESIZE_COORDINATES,
     ),
-    Rule("ScatterND", "has no reduction", lambda use: use.get("reduction", b"none") != b"none"),
+    Rule("ScatterND", "has no reduction", lambda use: use.get("reduction", "none") != "none"),
     Rule("GridSample", "samples 4-D inputs only", lambda use: use.rank_is_not(0, 4)),
     Rule("DeformConv", "deforms in up to 2 dimensions", lambda use: use.rank_is_not(0, 3, 4)),
     Rule("Attention", "takes 4-D inputs only", lambda use: use.rank_is_not(0, 4)),
@@ -206,7 +205,7 @@ _LIMITS = [
     Rule("STFT", "needs a constant step and window", lambda use: use.computed(1) or use.computed(2)),
     Rule("Slice", "needs constant axes", lambda use: use.computed(3), (10, 3)),
     Rule("Pad", "needs constant axes", lambda use: use.computed(3), (10, 4)),
-    Rule("Pad", "cannot wrap", lambda use: use.get("mode") == b"wrap", (10, 0)),
+    Rule("Pad", "cannot wrap", lambda use: use.get("mode") == "wrap", (10, 0)),
     Rule("Pow", "takes no integer exponent", lambda use: _is_integer(use, 1), (10, 8)),
     Rule("Pow", "takes no integer base", lambda use: _is_integer(use, 0), (10, 12)),
     Rule("Einsum", "takes no ellipsis and no diagonal", _has_fancy_equation, (10, 12)),

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from contextlib import closing
+from contextlib import ExitStack, closing, suppress
+from functools import partial
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -14,7 +15,7 @@ from edged.jobs.verification.judge import Judge
 from edged.jobs.verification.parts import FAILURES, Fault, Parts, ask, could_be_finer, verdict_on
 from edged.jobs.verification.speed import race
 from edged.plan import Adjustments, Plan, Verdict
-from edged.runtime.backend import Backend, DeviceFault, OutOfProfile
+from edged.runtime.backend import Backend, OutOfProfile
 from edged.runtime.executor import open_plan
 from edged.runtime.fallback import open_fallback, placement
 from edged.runtime.providers import CPU, short_name
@@ -145,21 +146,19 @@ class _Verification:
         return reference
 
     def _timed(self, plan: Backend, inputs: Tensors, verdict: Verdict) -> Verdict:
+        """A fallback that does not run beside the plan is no rival, and the plan then goes untimed."""
         self._report(Progress("timing"))
-        try:
-            fallback = open_fallback(self._model_file, self._task.provider, self._task.runtime)
-        except (OutOfMemory, *FAILURES) as error:
-            if isinstance(error, DeviceFault) and error.sticky:
-                raise
-            return verdict  # A fallback that does not open beside the plan is no rival.
-        with closing(fallback):
+        # Random draws can decide a size, and so take the same inputs out of a profile.
+        with suppress(OutOfMemory, OutOfProfile), ExitStack() as stack:
             try:
-                result = race(
-                    lambda: plan.run(inputs, self._outputs), lambda: fallback.run(inputs, self._outputs), self._alive
-                )
-            except OutOfProfile:  # Random draws can decide a size.
+                fallback = open_fallback(self._model_file, self._task.provider, self._task.runtime)
+                stack.callback(fallback.close)
+                fallback.run(inputs, self._outputs)
+            except FAILURES:
                 return verdict
-        return replace(verdict, **result._asdict())
+            run_plan, run_fallback = (partial(backend.run, inputs, self._outputs) for backend in (plan, fallback))
+            return replace(verdict, **race(run_plan, run_fallback, self._alive)._asdict())
+        return verdict
 
     def _inputs(self, trial: Trial) -> Tensors:
         return load_tensors(self._folder / trial.inputs)

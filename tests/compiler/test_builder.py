@@ -108,6 +108,19 @@ def test_an_engine_that_cannot_be_written_is_the_stores_fault(build, tmp_path):
         build(parse("(float[2] x) => (float[2] y) { y = Relu(x) }"), engine=tmp_path / "gone" / "engine")
 
 
+@pytest.mark.filterwarnings("ignore:.*Timing cache operations are no-ops")
+@pytest.mark.parametrize("stored", [None, b"from another device"])
+def test_a_missing_or_foreign_timing_cache_is_begun_afresh(build, tmp_path, monkeypatch, stored):
+    """TensorRT-RTX has the calls, though it stores no timings."""
+    monkeypatch.setattr(type(load_library()), "uses_timing_cache", True)
+    cache = tmp_path / "timing"
+    if stored:
+        cache.write_bytes(stored)
+    for _ in range(2):
+        assert build(parse("(float[2] x) => (float[2] y) { y = Relu(x) }"), timing_cache=cache)[0]
+        assert cache.read_bytes() != stored
+
+
 NO_KERNEL = "Error Code 10: Internal Error (Could not find any implementation for node conv1.)"
 
 

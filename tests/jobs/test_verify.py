@@ -189,10 +189,11 @@ def test_a_shortage_is_no_verdict(device, candidate, site):
         model.verdict(plan)
 
 
-def test_a_fallback_that_does_not_fit_beside_the_plan_is_not_timed(device, candidate):
+@pytest.mark.parametrize(("site", "kind"), [("session", "oom"), ("provider", "oom"), ("provider", "fail")])
+def test_a_fallback_that_does_not_run_beside_the_plan_is_not_held_against_it(device, candidate, site, kind):
     model = candidate(single())
     plan = model.run()
-    device.inject("session", "oom")
+    device.inject(site, kind)
     verdict = model.verdict(plan)
     assert (verdict.result, verdict.fallback_seconds) == ("agrees", None)
 
