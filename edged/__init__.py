@@ -1,6 +1,23 @@
-"""Runs ONNX models on an NVIDIA Jetson. The names in `__all__` are the whole public Python interface."""
+"""Runs ONNX models on an NVIDIA Jetson. These names and `edged.errors` are the whole public Python interface."""
+
+import importlib
+from typing import TYPE_CHECKING
 
 from edged.errors import EdgedError
 from edged.version import __version__
 
-__all__ = ["EdgedError", "__version__"]
+if TYPE_CHECKING:
+    from edged.client.aio import AsyncClient
+    from edged.client.client import Client
+    from edged.client.session import InferenceSession
+
+__all__ = ["AsyncClient", "Client", "EdgedError", "InferenceSession", "__version__"]
+
+# Imported on first use: the supervisor and the installer import this package too, and have no use for numpy.
+_MODULES = {"AsyncClient": "aio", "Client": "client", "InferenceSession": "session"}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"edged.client.{_MODULES[name]}"), name)

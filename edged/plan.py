@@ -109,10 +109,6 @@ class Verdict(Struct, frozen=True, kw_only=True):
     fallback_seconds: float | None = None
     slower: bool = False
 
-    @property
-    def may_serve(self) -> bool:
-        return self.result in ("agrees", "unproven") and not self.slower
-
 
 class LoadOptions(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     shapes: Profile = {}

@@ -6,7 +6,7 @@ from typing import Literal
 
 from msgspec import Raw, Struct
 
-from edged.plan import Plan, Profile, Repair, RuntimeOptions, Shape, Signature
+from edged.plan import Adjustments, Plan, Profile, Repair, RuntimeOptions, Shape, Signature
 
 # Files in the folder of a prepared model, and in the cache entry of an engine.
 MODEL_FILE = "model.onnx"
@@ -127,6 +127,8 @@ class VerifyTask(Struct, tag="verify", kw_only=True):
     plan: Plan | None = None
     # False runs each engine's `model_file` on the CPU instead, which checks the cut alone.
     use_engines: bool = True
+    # What earlier verifications of this plan have already asked for.
+    adjustments: Adjustments = Adjustments()
     runtime: RuntimeOptions = RuntimeOptions()
 
 

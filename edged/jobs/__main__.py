@@ -14,10 +14,12 @@ import traceback
 import msgspec
 
 from edged.errors import EdgedError, OutOfMemory
+from edged.limits.lifeline import die_with_parent
 from edged.tasks import Done, Event, Failed, Task
 
 
 def main() -> None:
+    die_with_parent()
     # Libraries print to stdout, so the events get a descriptor of their own.
     events = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)

@@ -8,6 +8,7 @@ import re
 import uuid
 from collections.abc import Collection, Iterator
 from pathlib import Path
+from typing import IO
 
 from edged.errors import InvalidRequest, StoreError
 from edged.store.durable import PARTIAL, explained, file_digest, publish, write_all
@@ -45,6 +46,12 @@ class Blobs:
     def writer(self) -> Iterator[BlobWriter]:
         with contextlib.closing(BlobWriter(self.folder)) as writer:
             yield writer
+
+    def add(self, file: IO[bytes]) -> str:
+        with self.writer() as writer:
+            while chunk := file.read(1 << 20):
+                writer.write(chunk)
+            return writer.commit()
 
     def path(self, digest: str) -> Path:
         if not re.fullmatch("[0-9a-f]{64}", digest):

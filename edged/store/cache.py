@@ -6,7 +6,7 @@ import contextlib
 import os
 import shutil
 import uuid
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Literal
 
@@ -75,10 +75,12 @@ class Cache:
                 os.utime(folder)
         return entry
 
-    def commit(self, key: Key, source: Path) -> Entry:
-        """Moves a scratch folder of files into the cache, in place of any entry of that key."""
+    def commit(self, key: Key, source: Path, extra: Mapping[str, bytes] | None = None) -> Entry:
+        """Moves a scratch folder of files, and `extra` ones, into the cache, in place of any entry of that key."""
         target = self.folder / key.digest
         with explained("cache", target):
+            for name, data in (extra or {}).items():
+                write_file(source / name, data)
             files = sorted(source.iterdir())
             for file in files:
                 sync(file)
@@ -102,8 +104,8 @@ class Cache:
     def entries(self) -> list[Entry]:
         return [entry for digest in self.digests() if (entry := _read(self.folder / digest))]
 
-    def prune(self, max_size: int, in_use: Collection[str]) -> list[Entry]:
-        victims = least_recently_used(self.entries(), max_size, in_use)
+    def prune(self, entries: list[Entry], max_size: int, in_use: Collection[str]) -> list[Entry]:
+        victims = least_recently_used(entries, max_size, in_use)
         for entry in victims:
             self.remove(entry.digest)
         return victims

@@ -7,8 +7,19 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
+from edged.errors import InvalidRequest
 from edged.plan import LoadOptions, Shape
 from edged.store.durable import remove_file, text_digest, write_file
+
+LONGEST_NAME = 128
+
+
+def check_name(name: str) -> None:
+    if not 0 < len(name) <= LONGEST_NAME or not name.isprintable() or name in (".", ".."):
+        raise InvalidRequest(
+            f"{name[: LONGEST_NAME + 1]!r} cannot name a model; expected 1 to {LONGEST_NAME} printable characters, "
+            "other than '.' and '..'"
+        )
 
 
 class Record(Struct, frozen=True, kw_only=True):

@@ -1,0 +1,142 @@
+"""Options and output that commands share."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import click
+import msgspec
+
+from edged.client.transport import Transport
+from edged.config import places, values
+from edged.errors import EdgedError, InvalidRequest
+from edged.plan import LoadOptions, ShapeRange
+from edged.text import printable
+
+Command = Callable[..., Any]
+
+FILE = click.Path(path_type=Path, readable=False)
+
+
+class Parsed(click.ParamType):  # type: ignore[type-arg, unused-ignore]
+    """An option that is written as in the settings."""
+
+    def __init__(self, name: str, parse: Callable[[str], object]) -> None:
+        self.name, self._parse = name, parse
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> object:
+        try:
+            return self._parse(str(value).strip())
+        except ValueError as expected:
+            self.fail(f"got {value!r}; expected {expected}", param, ctx)
+
+
+def _remember_socket(ctx: click.Context, _: click.Parameter, path: Path | None) -> None:
+    if path is not None:
+        ctx.meta["socket"] = path
+
+
+socket_option = click.option(
+    "--socket",
+    type=FILE,
+    metavar="PATH",
+    expose_value=False,
+    callback=_remember_socket,
+    help=f"The daemon's socket. Default: $EDGED_SOCKET, else your own daemon's, else {places.SYSTEM_SOCKET}.",
+)
+json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON value.")
+set_option = click.option(
+    "--set", "overrides", multiple=True, metavar="KEY=VALUE", help="Override a setting: build.memory_limit=2GiB."
+)
+
+
+def socket_path() -> Path:
+    named: Path | None = click.get_current_context().meta.get("socket")
+    return named or places.client_socket()
+
+
+def daemon() -> Transport:
+    return Transport(socket_path())
+
+
+def _model_names(ctx: click.Context, _: click.Parameter, typed: str) -> list[str]:
+    try:
+        models = Transport(ctx.meta.get("socket") or places.client_socket()).json("GET", "/v1/models")
+    except EdgedError:
+        return []
+    return [model["name"] for model in models if model["name"].startswith(typed)]
+
+
+name_argument = click.argument("name", shell_complete=_model_names)
+
+
+def _named_shape(text: str) -> tuple[str, ShapeRange]:
+    name, _, shape = text.rpartition("=")
+    if not name:
+        raise ValueError("INPUT=SHAPE, such as images=1x3x224x224")
+    return name.strip(), values.shape_range(shape)
+
+
+def model_options(command: Command) -> Command:
+    """Gives the command `file`, `samples` and `options`."""
+
+    @click.argument("file", type=FILE)
+    @click.option(
+        "--shape",
+        "shapes",
+        multiple=True,
+        type=Parsed("IN=SHAPE", _named_shape),
+        help="Sizes of a dynamic input: IN=1x3x224x224, or IN=MIN,OPT,MAX.",
+    )
+    @click.option("--sample", "samples", multiple=True, type=FILE, metavar="F.npz", help="Real inputs to verify with.")
+    @click.option(
+        "--precision",
+        type=click.Choice(["auto", "fp16", "fp32"], case_sensitive=False),
+        default="auto",
+        help="auto, the default, is FP16 where that verifies.",
+    )
+    @click.option("--require", type=click.Choice(["tensorrt", "cuda"]), help="Be not ready, rather than slow.")
+    @click.option("--isolate", is_flag=True, help="Serve the model from a process of its own.")
+    @click.option("--max-batch", type=Parsed("ROWS", values.whole(2, 1024)), help="Join waiting requests into batches.")
+    @click.option("--idle-unload", type=Parsed("TIME", values.duration), help="Leave memory when idle this long: 10m.")
+    @functools.wraps(command)
+    def with_options(**given: Any) -> Any:
+        shapes = given["shapes"]
+        given["shapes"] = dict(shapes)
+        if len(given["shapes"]) < len(shapes):
+            raise click.UsageError("--shape is given twice for one input; write a range as IN=MIN,OPT,MAX")
+        options = LoadOptions(**{name: given.pop(name) for name in LoadOptions.__struct_fields__})
+        return command(options=options, **given)
+
+    return with_options
+
+
+def print_json(value: object) -> None:
+    click.echo(msgspec.json.format(msgspec.json.encode(value)))
+
+
+def say(text: str, *, err: bool = False) -> None:
+    """One line, in which names from a model stay text."""
+    click.echo(printable(text), err=err)
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A file to write, which takes the place of `path` only once it is whole."""
+    try:
+        if path.exists() and not path.is_file():  # /dev/stdout, or a pipe
+            yield path
+            return
+        partial = path.resolve().with_name(f".{path.name}.{os.getpid()}")
+        try:
+            yield partial
+            partial.replace(path.resolve())
+        finally:
+            partial.unlink(missing_ok=True)
+    except OSError as error:
+        raise InvalidRequest(f"cannot write {path}: {error.strerror or error}") from error

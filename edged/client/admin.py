@@ -1,0 +1,56 @@
+"""Managing models. It needs no numpy, so that `edgectl` starts quickly."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+
+from edged.client.files import ModelFiles, open_file
+from edged.client.transport import Transport, model_route, size_of
+from edged.errors import NotReady
+from edged.plan import LoadOptions
+from edged.status import Upload
+
+# JSON, as the daemon sends it. `edged.status` names its fields.
+Status = dict[str, Any]
+
+
+def upload(transport: Transport, name: str, files: ModelFiles, options: LoadOptions) -> Status:
+    with contextlib.ExitStack() as stack:
+        model = stack.enter_context(open_file(files.model))
+        external = {location: stack.enter_context(open_file(path)) for location, path in files.external.items()}
+        samples = [stack.enter_context(open_file(path)) for path in files.samples]
+        sizes = Upload(
+            model=size_of(model),
+            external={location: size_of(file) for location, file in external.items()},
+            samples=list(map(size_of, samples)),
+            options=options,
+        )
+        head = msgspec.json.encode(sizes) + b"\n"
+        status: Status = transport.json("PUT", model_route(name), [head, model, *external.values(), *samples])
+    return status
+
+
+def settled_status(transport: Transport, name: str) -> Status:
+    """The status, once the model is no longer being restored."""
+    status: Status = transport.json("GET", model_route(name), settled=1)
+    return status
+
+
+def await_build(transport: Transport, name: str, on_progress: Callable[[Status], None] | None = None) -> Status:
+    while True:
+        with transport.request("GET", model_route(name, "/build")) as lines:
+            for line in lines:
+                if on_progress and line.endswith(b"\n"):
+                    on_progress(msgspec.json.decode(line))
+        status = settled_status(transport, name)
+        if status["build"]["state"] not in ("queued", "running"):
+            return status
+
+
+def check_ready(status: Status) -> None:
+    if not status["ready"]:
+        raise NotReady(f"{status['name']!r} is not ready: {status['backend_reason']}")

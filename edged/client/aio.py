@@ -1,0 +1,92 @@
+"""`edged.AsyncClient`."""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+from collections.abc import Callable, Coroutine, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+from edged.client.client import BoundCall, Client, StrPath
+from edged.protocol.arrays import Array
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+# Calls in progress at once. The event loop's own few threads would make fast models wait for slow ones.
+_THREADS = 256
+
+
+def _twin(method: Callable[Concatenate[Client, P], T]) -> Callable[Concatenate[AsyncClient, P], Coroutine[Any, Any, T]]:
+    async def call(self: AsyncClient, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return await asyncio.wrap_future(self._threads.submit(method, self._client, *args, **kwargs))
+
+    functools.update_wrapper(call, method)
+    return call
+
+
+class AsyncBoundCall:
+    """As `BoundCall`. If a `run` is cancelled, the next waits for it to end."""
+
+    def __init__(self, call: BoundCall) -> None:
+        self._call = call
+        self._thread = ThreadPoolExecutor(1, "edged")
+        self.inputs: Mapping[str, Array] = call.inputs
+
+    @property
+    def outputs(self) -> dict[str, Any]:
+        return self._call.outputs
+
+    @property
+    def backend(self) -> str:
+        return self._call.backend
+
+    @property
+    def backend_reason(self) -> str:
+        return self._call.backend_reason
+
+    async def run(self) -> None:
+        await asyncio.wrap_future(self._thread.submit(self._call.run))
+
+    async def close(self) -> None:
+        await asyncio.wrap_future(self._thread.submit(self._call.close))
+
+    async def __aenter__(self) -> AsyncBoundCall:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+
+class AsyncClient:
+    """`Client`, with each method a coroutine."""
+
+    def __init__(self, socket_path: StrPath | None = None, *, timeout: float | None = None) -> None:
+        self._client = Client(socket_path, timeout=timeout)
+        self._threads = ThreadPoolExecutor(_THREADS, "edged")
+
+    load = _twin(Client.load)
+    unload = _twin(Client.unload)
+    status = _twin(Client.status)
+    models = _twin(Client.models)
+    server = _twin(Client.server)
+    infer = _twin(Client.infer)
+    close = _twin(Client.close)
+    _bind = _twin(Client.bind)
+
+    async def bind(
+        self,
+        name: str,
+        shapes: Mapping[str, Sequence[int]] | None = None,
+        outputs: Sequence[str] | None = None,
+        *,
+        timeout: float | None = None,
+    ) -> AsyncBoundCall:
+        return AsyncBoundCall(await self._bind(name, shapes, outputs, timeout=timeout))
+
+    async def __aenter__(self) -> AsyncClient:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()

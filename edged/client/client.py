@@ -1,0 +1,234 @@
+"""`edged.Client`."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from types import MappingProxyType
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from edged.client import admin
+from edged.client.files import gather_files
+from edged.client.link import Link
+from edged.client.transport import Transport, model_route
+from edged.config import places, values
+from edged.errors import InvalidRequest
+from edged.plan import LoadOptions, ShapeRange
+from edged.protocol.arrays import STRING, Array, numpy_type
+from edged.text import listed, shape_text, suggestion
+
+StrPath = str | os.PathLike[str]
+
+# Connections kept open for each model. More are opened while more threads ask at once.
+_IDLE_LINKS = 64
+
+
+class Outputs(dict[str, Any]):
+    """Arrays by name, with the backend that computed them and why it was that one."""
+
+    __slots__ = ("backend", "backend_reason")
+    backend: str
+    backend_reason: str
+
+
+class BoundCall:
+    """A request whose tensors lie in memory shared with the runner. For one thread at a time."""
+
+    def __init__(self, link: Link) -> None:
+        self._link: Link | None = link
+        # Write into these arrays; they cannot be replaced.
+        self.inputs: Mapping[str, Array] = MappingProxyType(link.inputs)
+        # Filled by `run`, and valid until the next.
+        self.outputs: dict[str, Any] = {}
+
+    def run(self) -> None:
+        link = self._link or self._open_link()
+        link.run()
+        self.outputs = link.outputs
+
+    @property
+    def backend(self) -> str:
+        return self._open_link().result.backend
+
+    @property
+    def backend_reason(self) -> str:
+        return self._open_link().result.reason
+
+    def close(self) -> None:
+        if self._link is not None:
+            self._link.close()
+        self._link = None
+
+    def __enter__(self) -> BoundCall:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _open_link(self) -> Link:
+        if self._link is None:
+            raise InvalidRequest("this bound call is closed")
+        return self._link
+
+
+class Client:
+    """Threads may share one. It reconnects by itself when the daemon or a runner restarts.
+
+    `timeout` bounds each inference, in seconds; without one, the daemon's runtime.request_timeout does.
+    """
+
+    def __init__(self, socket_path: StrPath | None = None, *, timeout: float | None = None) -> None:
+        self._transport = Transport(Path(socket_path) if socket_path else places.client_socket())
+        self._timeout = timeout
+        self._idle: dict[str, list[Link]] = {}
+        self._pid = os.getpid()
+
+    def load(
+        self,
+        path: StrPath,
+        name: str | None = None,
+        wait: bool = False,
+        *,
+        shapes: Mapping[str, str | Sequence[int] | Sequence[Sequence[int]]] | None = None,
+        samples: Iterable[StrPath] = (),
+        precision: Literal["auto", "fp16", "fp32"] = "auto",
+        require: Literal["tensorrt", "cuda"] | None = None,
+        isolate: bool = False,
+        max_batch: int | None = None,
+        idle_unload: float | None = None,
+    ) -> dict[str, Any]:
+        """Returns the status once the model answers; with `wait`, once building has ended too."""
+        ranges = {key: _shape_range(key, shape) for key, shape in (shapes or {}).items()}
+        options = LoadOptions(
+            shapes=ranges,
+            precision=precision,
+            require=require,
+            isolate=isolate,
+            max_batch=max_batch,
+            idle_unload=idle_unload,
+        )
+        name = Path(path).stem if name is None else name
+        status = admin.upload(self._transport, name, gather_files(Path(path), map(Path, samples)), options)
+        if wait or not status["ready"]:
+            status = admin.await_build(self._transport, name)
+        admin.check_ready(status)
+        return status
+
+    def unload(self, name: str) -> None:
+        self._transport.json("DELETE", model_route(name))
+        for link in self._idle.pop(name, ()):
+            link.close()
+
+    def status(self, name: str) -> dict[str, Any]:
+        status: dict[str, Any] = self._transport.json("GET", model_route(name))
+        return status
+
+    def models(self) -> list[dict[str, Any]]:
+        statuses: list[dict[str, Any]] = self._transport.json("GET", "/v1/models")
+        return statuses
+
+    def server(self) -> dict[str, Any]:
+        status: dict[str, Any] = self._transport.json("GET", "/v1/server")
+        return status
+
+    def infer(
+        self,
+        name: str,
+        inputs: Mapping[str, ArrayLike],
+        outputs: Sequence[str] | None = None,
+        *,
+        timeout: float | None = None,
+    ) -> Outputs:
+        """The named outputs, or all, as arrays that the caller owns."""
+        if self._pid != os.getpid():  # After a fork, the parent's connections and memory are not ours.
+            self._idle, self._pid = {}, os.getpid()
+        try:
+            link = self._idle[name].pop()
+        except (KeyError, IndexError):
+            link = Link(self._transport, name)
+        try:
+            link.put(_arrays(inputs), outputs, timeout or self._timeout)
+            link.run()
+        except BaseException:
+            link.close()
+            raise
+        answer = Outputs()
+        for key, value in link.outputs.items():
+            answer[key] = value.copy() if link.all_views else _owned(value)
+        answer.backend, answer.backend_reason = link.result.backend, link.result.reason
+        idle = self._idle.setdefault(name, [])
+        if len(idle) < _IDLE_LINKS:
+            idle.append(link)
+        else:
+            link.close()
+        return answer
+
+    def bind(
+        self,
+        name: str,
+        shapes: Mapping[str, Sequence[int]] | None = None,
+        outputs: Sequence[str] | None = None,
+        *,
+        timeout: float | None = None,
+    ) -> BoundCall:
+        """For repeated requests with no copies. `shapes` may leave out inputs whose shape the model fixes."""
+        status = admin.settled_status(self._transport, name)
+        admin.check_ready(status)
+        link = Link(self._transport, name)
+        link.put(_zeros(status["inputs"], shapes or {}), outputs, timeout or self._timeout)
+        return BoundCall(link)
+
+    def close(self) -> None:
+        idle, self._idle = self._idle, {}
+        for links in idle.values():
+            while links:
+                links.pop().close()
+
+    def __enter__(self) -> Client:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def _arrays(inputs: Mapping[str, ArrayLike]) -> dict[str, Array]:
+    try:
+        return {name: np.asarray(value) for name, value in inputs.items()}
+    except (AttributeError, ValueError) as error:
+        raise InvalidRequest(f"expected a dict of arrays by input name: {error}") from None
+
+
+def _owned(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_owned(item) for item in value]
+    return value.copy() if isinstance(value, np.ndarray) else value
+
+
+def _zeros(specs: list[dict[str, Any]], shapes: Mapping[str, Sequence[int]]) -> dict[str, Array]:
+    names = [spec["name"] for spec in specs]
+    for name in shapes.keys() - names:
+        raise InvalidRequest(f"the model has no input {name!r}{suggestion(name, names)}; expected {listed(names, 20)}")
+    zeros = {}
+    for spec in specs:
+        name = spec["name"]
+        if spec["dtype"] == STRING:
+            raise InvalidRequest(f"input {name!r} holds strings, which cannot be bound; use infer")
+        try:
+            zeros[name] = np.broadcast_to(np.zeros((), numpy_type(spec["dtype"])), shapes.get(name, spec["shape"]))
+        except (TypeError, ValueError):
+            raise InvalidRequest(f"bind needs the sizes of input {name!r}, {shape_text(spec['shape'])}") from None
+    return zeros
+
+
+def _shape_range(name: str, shape: str | Sequence[int] | Sequence[Sequence[int]]) -> ShapeRange:
+    """From "1x3x8x8", "MIN,OPT,MAX", one shape, or three."""
+    try:
+        if not isinstance(shape, str):
+            shape = ",".join("x".join(map(str, row)) for row in np.atleast_2d(np.asarray(shape)))
+        return values.shape_range(shape)
+    except ValueError as expected:
+        raise InvalidRequest(f"the shape of {name!r} is {shape!r}; expected {expected}") from None

@@ -1,0 +1,90 @@
+"""A channel to one model, which mends its own connection and keeps arrays over its shared memory."""
+
+from __future__ import annotations
+
+import socket
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from edged.client.transport import Transport
+from edged.errors import DeadlineExceeded, Unreachable
+from edged.protocol.arrays import Array, Layout, is_view, value_of
+from edged.protocol.channel import RECONNECTIONS, Channel
+from edged.protocol.frames import Result, Run, set_timeout
+
+_FIRST_PAUSE = 0.005
+
+
+class Link:
+    """For one thread at a time."""
+
+    def __init__(self, transport: Transport, name: str) -> None:
+        self.result = Result([], "", "")
+        # Windows on the shared memory, where `all_views`. Otherwise some are copies, made anew for each answer.
+        self.outputs: dict[str, Any] = {}
+        self.all_views = False
+        self.inputs: dict[str, Array] = {}
+        self._transport, self._name = transport, name
+        self._channel = Channel()
+        self._timeout: float | None = None
+        self._form: object = None
+
+    def put(
+        self,
+        inputs: Mapping[str, Array],
+        outputs: Sequence[str] | None,
+        timeout: float | None,
+        time_segments: bool = False,
+    ) -> None:
+        """Copies inputs into the shared memory. A request of the same form as the last needs no new description."""
+        form = [(name, array.dtype, array.shape) for name, array in inputs.items()], outputs, timeout, time_segments
+        if form == self._form:
+            views = self.inputs
+            for name, array in inputs.items():
+                views[name][...] = array
+            return
+        self._form = None
+        layout = Layout(inputs.items())
+        memory = self._channel.reserve(layout.size)
+        layout.write(memory)
+        wanted = None if outputs is None else list(outputs)
+        self._channel.describe(Run(layout.tensors, wanted, timeout=timeout, time_segments=time_segments))
+        self.inputs = {tensor.name: value_of(tensor, memory) for tensor in layout.tensors if is_view(tensor)}
+        if len(self.inputs) == len(inputs):
+            self._form = form[0], wanted, timeout, time_segments
+        if timeout != self._timeout:
+            self._timeout = timeout
+            if self._channel.sock:
+                set_timeout(self._channel.sock, socket.SO_RCVTIMEO, timeout)
+
+    def run(self) -> None:
+        try:
+            result = self._channel.exchange()
+        except OSError as error:
+            result = self._try_again(error)
+        if result is not self.result or not self.all_views:
+            self.outputs = {tensor.name: value_of(tensor, self._channel.outputs) for tensor in result.outputs}
+            self.result, self.all_views = result, all(map(is_view, result.outputs))
+
+    def close(self) -> None:
+        self._channel.close()
+        self.inputs, self.outputs, self._form = {}, {}, None
+
+    def _try_again(self, error: OSError) -> Result:
+        deadline = self._timeout and time.monotonic() + self._timeout
+        for attempt in range(RECONNECTIONS):
+            if attempt:
+                time.sleep(_FIRST_PAUSE * 2 ** (attempt - 1))
+            left = deadline and deadline - time.monotonic()
+            if isinstance(error, BlockingIOError) or (left is not None and left < 0.001):
+                raise DeadlineExceeded(f"{self._name!r} did not answer within {self._timeout:g} s")
+            try:
+                sock = self._transport.upgrade(self._name, left)
+                self._channel.connect(sock)
+                result = self._channel.exchange()
+                set_timeout(sock, socket.SO_RCVTIMEO, self._timeout)
+                return result
+            except OSError as again:
+                error = again
+        raise Unreachable(f"the connection to {self._name!r} keeps breaking: {error}") from error

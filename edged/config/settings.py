@@ -1,0 +1,90 @@
+"""Every setting with its default. Beside each type stands the parser of its text; config/edged.yaml explains them."""
+
+from dataclasses import dataclass, field
+from typing import Annotated, Literal
+
+from edged.config import values
+from edged.config.values import Address, or_auto, or_off, whole
+from edged.plan import LoadOptions, ShapeRange
+
+GIB = 1 << 30
+
+
+@dataclass(frozen=True)
+class Build:
+    memory_limit: Annotated[int | None, or_auto(values.size)] = None
+    min_available: Annotated[int | None, or_auto(values.size)] = None
+    stall_timeout: Annotated[float, values.duration] = 900.0
+    optimization_level: Annotated[int, whole(0, 5)] = 3
+
+
+@dataclass(frozen=True)
+class Cache:
+    max_size: Annotated[int, values.size] = 10 * GIB
+
+
+@dataclass(frozen=True)
+class Runtime:
+    threads: Annotated[int | None, or_auto(whole(1, 1024))] = None
+    request_timeout: Annotated[float, values.duration] = 60.0
+    provider_libraries: dict[str, Annotated[str, values.absolute_path]] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Metrics:
+    listen: Annotated[Address | None, or_off(values.address)] = field(default=Address("127.0.0.1", 9717))
+
+
+@dataclass(frozen=True)
+class Http:
+    listen: Annotated[Address | None, or_off(values.address)] = None
+    hosts: list[Annotated[str, values.nonempty]] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Access:
+    managers: list[Annotated[str, values.nonempty]] = field(default_factory=lambda: ["*"])
+
+
+@dataclass(frozen=True)
+class Limits:
+    upload: Annotated[int, values.size] = 16 * GIB
+    request: Annotated[int, values.size] = GIB // 2
+    nodes: Annotated[int, whole(1, 10**7)] = 200_000
+    nesting: Annotated[int, whole(1, 30)] = 16
+    connections: Annotated[int, whole(1, 10**5)] = 512
+    queue: Annotated[int, whole(0, 10**5)] = 128
+
+
+@dataclass(frozen=True)
+class DeclaredModel:
+    path: Annotated[str, values.absolute_path]
+    shapes: dict[str, Annotated[ShapeRange, values.shape_range]] = field(default_factory=dict)
+    samples: list[Annotated[str, values.absolute_path]] = field(default_factory=list)
+    precision: Annotated[Literal["auto", "fp16", "fp32"], values.choice("auto", "fp16", "fp32")] = "auto"
+    require: Annotated[Literal["tensorrt", "cuda"] | None, or_off(values.choice("tensorrt", "cuda"))] = None
+    isolate: Annotated[bool, values.switch] = False
+    max_batch: Annotated[int | None, or_off(whole(2, 1024))] = None
+    idle_unload: Annotated[float | None, or_off(values.duration)] = None
+
+    @property
+    def options(self) -> LoadOptions:
+        return LoadOptions(**{name: getattr(self, name) for name in LoadOptions.__struct_fields__})
+
+
+@dataclass(frozen=True)
+class Settings:
+    providers: list[Annotated[str, values.provider]] = field(default_factory=lambda: ["tensorrt", "cuda", "cpu"])
+    log_level: Annotated[str, values.choice("debug", "info", "warning", "error")] = "info"
+    build: Build = field(default_factory=Build)
+    cache: Cache = field(default_factory=Cache)
+    runtime: Runtime = field(default_factory=Runtime)
+    metrics: Metrics = field(default_factory=Metrics)
+    http: Http = field(default_factory=Http)
+    access: Access = field(default_factory=Access)
+    limits: Limits = field(default_factory=Limits)
+    models: dict[str, DeclaredModel] = field(default_factory=dict)
+
+    @property
+    def fallbacks(self) -> list[str]:
+        return [provider for provider in self.providers if provider != "tensorrt"]

@@ -1,0 +1,65 @@
+"""Who may do what. The socket's permissions decide who connects; these checks come after."""
+
+from __future__ import annotations
+
+import contextlib
+import grp
+import ipaddress
+import os
+import pwd
+import socket
+import struct
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+from urllib.parse import urlsplit
+
+from edged.errors import PermissionDenied
+
+_CREDENTIALS = struct.Struct("iII")
+
+
+class Peer(NamedTuple):
+    uid: int
+    name: str
+    groups: frozenset[str]
+
+
+def peer_of(sock: socket.socket) -> Peer:
+    _, uid, gid = _CREDENTIALS.unpack(sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size))
+    name, gids = str(uid), [gid]
+    with contextlib.suppress(KeyError):
+        name = pwd.getpwuid(uid).pw_name
+        gids = os.getgrouplist(name, gid)
+    groups = set(map(str, gids))
+    for member_of in gids:
+        with contextlib.suppress(KeyError):
+            groups.add(grp.getgrgid(member_of).gr_name)
+    return Peer(uid, name, frozenset(groups))
+
+
+def check_manager(peer: Peer, managers: Sequence[str], own_uid: int) -> None:
+    names = {"*", peer.name, str(peer.uid), *(f"@{group}" for group in peer.groups)}
+    if peer.uid not in (0, own_uid) and names.isdisjoint(managers):
+        allowed = ", ".join(["root", *managers])
+        raise PermissionDenied(f"user {peer.name} may infer, but not manage models; access.managers allows {allowed}")
+
+
+def check_not_a_browser(host: str, origin: str | None, allowed_hosts: Collection[str]) -> None:
+    """A page sends an Origin with every POST, and one that rebinds its name to this machine sends that name."""
+    if origin is not None:
+        raise PermissionDenied("requests from web pages are refused")
+    try:
+        name = (urlsplit("//" + host).hostname or "").rstrip(".")
+    except ValueError:
+        name = ""
+    own = socket.gethostname().lower()
+    if not _is_address(name) and name not in ("localhost", own, f"{own}.local", *map(str.lower, allowed_hosts)):
+        raise PermissionDenied(f"the host name {host!r} is not among http.hosts")
+
+
+def _is_address(name: str) -> bool:
+    try:
+        ipaddress.ip_address(name)
+    except ValueError:
+        return False
+    return True

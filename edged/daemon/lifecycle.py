@@ -1,0 +1,315 @@
+"""The life of a model: load, serve, build, promote, swap, restore, unload."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import logging
+import time
+from typing import Literal
+
+from msgspec.structs import replace
+
+from edged.control import Missed
+from edged.daemon.building import Builder, Order
+from edged.daemon.governor import Governor
+from edged.daemon.housekeeping import Housekeeping
+from edged.daemon.metrics import Metrics
+from edged.daemon.model import Model, backend_reason, describe, fallback_allowed, why_not_tensorrt
+from edged.daemon.preparing import Preparer, provider_topic
+from edged.daemon.progress import BuildProgress
+from edged.daemon.roster import Roster
+from edged.daemon.serving import Serving
+from edged.daemon.spawn import Spawned
+from edged.errors import DeadlineExceeded, EdgedError, InvalidRequest, NotReady, StoreError
+from edged.status import ModelStatus
+from edged.store.layout import Store
+from edged.store.registry import Record, check_name
+
+log = logging.getLogger(__name__)
+
+MISSES_TO_WIDEN = 5
+MOST_SEEN_SHAPES = 32
+# Seconds before a request makes edged try again with a model that it could not restore.
+RESTORE_RETRY = 30.0
+
+
+class Lifecycle:
+    def __init__(self, store: Store, governor: Governor, metrics: Metrics, first_runner: Spawned) -> None:
+        self.roster = Roster()
+        self.preparer = Preparer(store, governor)
+        self.housekeeping = Housekeeping(store, governor, self.roster)
+        self._serving = Serving(self.roster, store, governor, self.preparer, metrics, first_runner, self._missed)
+        self.placement = self._serving.placement
+        # Names that the settings declare and that are yet to be loaded.
+        self.expected: set[str] = set()
+        self._store, self._governor, self._metrics = store, governor, metrics
+        self._builder = Builder(store, governor)
+        self._asked_for: set[str] = set()
+
+    def status(self, name: str) -> ModelStatus:
+        return describe(self.roster.get(name), self._metrics.of(name).traffic())
+
+    def statuses(self) -> list[ModelStatus]:
+        return [self.status(name) for name in sorted(self.roster.models)]
+
+    async def settled(self, name: str, timeout: float | None = None) -> Model:
+        """Waits for a model that is being restored."""
+        timeout = timeout or self._governor.settings.runtime.request_timeout
+        deadline, model = time.monotonic() + timeout, self.roster.models.get(name)
+        if model and model.failure and not model.restoring and time.monotonic() > model.failed_at + RESTORE_RETRY:
+            self.roster.in_background(self._restore(self._afresh(model)))
+        while self.roster.models[name].restoring if name in self.roster.models else name in self.expected:
+            self._asked_for.add(name)
+            try:
+                await asyncio.wait_for(self.roster.next_change().wait(), deadline - time.monotonic())
+            except asyncio.TimeoutError:
+                raise DeadlineExceeded(f"{name!r} was still being restored after {timeout:g} s") from None
+        return self.roster.get(name)
+
+    async def connect(self, name: str, descriptor: int, timeout: float | None, *, greet: bool) -> None:
+        """Passes a connection to the model's runner."""
+        if (await self.settled(name, timeout)).serving is None:
+            raise NotReady(f"{name!r} is not ready: {self.status(name).backend_reason}")
+        self.placement.hand_over(name, descriptor, greet=greet)
+
+    def enrol_stored(self) -> list[Model]:
+        """Puts the registry's models on the roster, for `restore`."""
+        records, damaged = self._store.registry.read()
+        for path in damaged:
+            log.error("%s is damaged; load its model again, then delete the file", path)
+        self.housekeeping.registry_damaged = bool(damaged)
+        for record in records:
+            self.roster.models[record.name] = self._new(record, restoring=True)
+        return list(self.roster.models.values())
+
+    async def restore(self, models: list[Model]) -> None:
+        """One at a time, and first those that a client is waiting for."""
+        while models:
+            model = next((model for model in models if model.name in self._asked_for), models[0])
+            models.remove(model)
+            await self._restore(model)
+
+    async def load(self, record: Record, instead_of: Model | None = None) -> ModelStatus:
+        """Returns once the model answers. Until then, and on failure, an older one of that name goes on serving."""
+        check_name(record.name)
+        with self.roster.considering(self._new(record)) as model:
+            async with self.roster.editing(record.name):
+                await self._prepare(model)
+                old = self.roster.models.get(record.name)
+                if old and old.serving and not fallback_allowed(model):
+                    await self._earn_place(model)
+                await self._install(model, instead_of)
+        log.info("loaded %r", record.name)
+        return self.status(record.name)
+
+    async def unload(self, name: str) -> None:
+        await self._stop_builds(name, candidates_only=True)
+        async with self.roster.editing(name), self.roster.switching(name):
+            model = self.roster.get(name)
+            await asyncio.to_thread(self._store.registry.remove, name)
+            del self.roster.models[name]
+            await self._stop_task(model)
+            await self.placement.drop(name)
+            self._metrics.totals.pop(name, None)
+            self.roster.changed()
+        log.info("unloaded %r", name)
+        await self.housekeeping.tidy()
+
+    async def cancel(self, name: str) -> ModelStatus:
+        model = await self.settled(name)
+        await self._stop_builds(name)
+        await self._serving.refresh(model)
+        return self.status(name)
+
+    async def rebuild(self, name: str) -> ModelStatus:
+        await self.settled(name)
+        await self._stop_builds(name)
+        async with self.roster.editing(name):
+            old = self.roster.get(name)
+            with self.roster.considering(self._new(replace(old.record, set_aside=None))) as model:
+                model.prepared = await self.preparer.prepare(model.record)
+                device = await self.preparer.device()
+                for provider in self._governor.settings.fallbacks:
+                    self._store.notes.forget(provider_topic(model.prepared, provider, device))
+                await self._serving.choose_provider(model)
+                others = [other.cache_entries for other in self.roster.every_version() if other is not old]
+                if order := await self._order(model):
+                    await asyncio.to_thread(self._builder.forget, order, old.progress.engines.difference(*others))
+                await self._install(model)
+        return self.status(name)
+
+    async def mend(self, name: str) -> None:
+        """Makes again whatever a model has lost from the cache."""
+        if (model := self.roster.models.get(name)) and not model.record.set_aside:
+            await self.load(model.record, instead_of=model)
+
+    async def close(self) -> None:
+        await self.roster.cancel_all()
+        await self.placement.close()
+
+    def _new(self, record: Record, *, restoring: bool = False) -> Model:
+        return Model(record, BuildProgress(self._metrics, self.roster.changed), restoring=restoring)
+
+    def _afresh(self, failed: Model) -> Model:
+        model = self.roster.models[failed.name] = self._new(failed.record, restoring=True)
+        if failed.task:
+            failed.task.cancel()
+        return model
+
+    async def _restore(self, model: Model) -> None:
+        try:
+            if not model.record.set_aside and self.roster.holds(model):
+                await self._prepare(model)
+        except EdgedError as error:
+            self._serving.fail(model, error)
+        else:
+            await self._serving.refresh(model)
+        if model.failure or model.record.set_aside:
+            model.progress.end("skipped", "the model is not being served")
+        elif self.roster.holds(model):
+            self._start_build(model)
+
+    async def _prepare(self, model: Model) -> None:
+        model.prepared = await self.preparer.prepare(model.record)
+        self._governor.check_room(model.prepared.facts.weight_bytes)
+        await self._serving.choose_provider(model)
+        # With a GPU, a cached plan is opened at once. Without, the first answer need not wait for the probe.
+        if model.provider != "cpu" or model.record.options.require:
+            await self._take_cached(model)
+
+    async def _earn_place(self, model: Model) -> None:
+        """Builds a version that may not answer on the fallback, before it replaces one that does answer."""
+        model.task = self.roster.in_background(self._build(model))
+        await asyncio.wait([model.task])
+        if why_not_tensorrt(model):
+            require = model.record.options.require
+            raise NotReady(f"--require {require} is not met, so the old version still serves: {backend_reason(model)}")
+
+    async def _install(self, model: Model, instead_of: Model | None = None) -> None:
+        async with self.roster.switching(model.name):
+            old = self.roster.models.get(model.name)
+            if instead_of not in (None, old):
+                return
+            try:
+                await self._serving.apply(model)
+                await asyncio.to_thread(self._store.registry.write, model.record)
+            except EdgedError:
+                await self._roll_back(model, old)
+                raise
+            self.roster.models[model.name] = model
+            self.roster.changed()
+            if old and old.task is not asyncio.current_task():
+                await self._stop_task(old)
+            self._start_build(model)
+        if model.serving and not self.placement.holds(model.name):  # Its runner died before it was on the roster.
+            model.serving, model.restoring = None, True
+            await self._serving.refresh(model)
+
+    async def _roll_back(self, model: Model, old: Model | None) -> None:
+        registry = self._store.registry
+        if old is None:
+            await self.placement.drop(model.name)
+        else:
+            self.roster.in_background(self._serving.refresh(old))
+        # A write can fail after its rename.
+        with contextlib.suppress(StoreError):
+            await asyncio.to_thread(lambda: registry.write(old.record) if old else registry.remove(model.name))
+
+    def _start_build(self, model: Model) -> None:
+        async def build_and_promote() -> None:
+            await self._build(model)
+            await self.housekeeping.tidy()
+
+        model.task = self.roster.in_background(build_and_promote())
+
+    async def _order(self, model: Model) -> Order | None:
+        """None where nothing can be built."""
+        assert model.prepared is not None and model.provider is not None
+        settings = self._governor.settings
+        if "tensorrt" not in settings.providers or (device := await self.preparer.device()).cannot_build:
+            return None
+        return Order(model.prepared, model.record.options, device, model.provider, settings.build.optimization_level)
+
+    async def _take_cached(self, model: Model) -> None:
+        if model.compiled is None and (order := await self._order(model)):
+            model.order, model.demotion = order, self._store.notes.read(order.demotion, str)
+            model.compiled = await self._builder.cached(order, model.progress)
+
+    async def _build(self, model: Model) -> None:
+        """The status shows the build's end only once the runner has followed it."""
+        progress = model.progress
+        if progress.status.ended:
+            return
+        try:
+            ending = await self._obtain_plan(model)
+        except asyncio.CancelledError:
+            progress.end("cancelled")
+            raise
+        except Exception as error:
+            log.error("the build of %r failed: %s", model.name, error, exc_info=not isinstance(error, EdgedError))
+            ending = "failed", str(error)
+        model.no_plan = ending
+        try:
+            await self._serving.refresh(model)
+        finally:
+            if ending:
+                progress.end(*ending)
+            elif model.compiled:
+                progress.finish(model.compiled.plan)
+        log.info("%r: %s", model.name, backend_reason(model))
+
+    async def _obtain_plan(self, model: Model) -> tuple[Literal["failed", "skipped"], str] | None:
+        await self._take_cached(model)
+        if model.order is None:
+            device = self.preparer.known_device
+            if "tensorrt" not in self._governor.settings.providers:
+                return "skipped", "tensorrt is not among the providers"
+            return ("skipped", device.cannot_build or "") if device else ("failed", "the device could not be probed")
+        if model.compiled is None:
+            if self._governor.build_lane.locked():
+                model.progress.status.detail = "waiting for another model's build"
+            async with self._governor.build_lane:
+                await self._take_cached(model)  # The build before this one may have been of the same file.
+                if model.compiled is None:
+                    model.progress.start()
+                    model.compiled = await self._builder.build(model.order, model.progress)
+        return None
+
+    async def _stop_builds(self, name: str, *, candidates_only: bool = False) -> None:
+        async with self.roster.switching(name):
+            for model in list(self.roster.candidates) if candidates_only else self.roster.every_version():
+                if model.name == name:
+                    await self._stop_task(model)
+
+    async def _stop_task(self, model: Model) -> None:
+        if model.task and model.task.cancel():
+            await asyncio.wait([model.task])
+            if not model.progress.status.ended:
+                model.progress.end("cancelled")
+
+    def _missed(self, model: Model, miss: Missed) -> None:
+        seen = model.record.seen_shapes
+        if model.widening or model.widening_problem or miss.shapes in seen or not model.progress.status.ended:
+            return
+        model.misses.append(miss.shapes)
+        if len(model.misses) >= MISSES_TO_WIDEN:
+            model.widening = True
+            model.task = self.roster.in_background(self._widen(model))
+
+    async def _widen(self, old: Model) -> None:
+        seen = list(old.record.seen_shapes)
+        seen += [shapes for index, shapes in enumerate(old.misses) if shapes not in old.misses[:index]]
+        try:
+            if len(seen) > MOST_SEEN_SHAPES:
+                raise InvalidRequest("it has been widened many times already; load the model with --shape")
+            with self.roster.considering(self._new(replace(old.record, seen_shapes=seen))) as model:
+                await self._prepare(model)
+                await self._build(model)
+                if objection := why_not_tensorrt(model):
+                    raise NotReady(objection[1])
+                await self._install(model, instead_of=old)
+        except EdgedError as error:
+            old.widening_problem = str(error)
+        finally:
+            old.widening, old.misses = False, []

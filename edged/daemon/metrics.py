@@ -1,0 +1,160 @@
+"""The Prometheus metrics. docs/metrics.md describes each."""
+
+from __future__ import annotations
+
+import itertools
+from collections import Counter as Tallies
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import get_args
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, disable_created_metrics, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+
+from edged.board.memory import read_memory
+from edged.board.telemetry import read_telemetry
+from edged.control import BUCKETS, ModelCounts
+from edged.status import BuildStatus, ModelState, ModelStatus, Traffic
+from edged.version import __version__
+
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+_BUILD_SECONDS = (1, 5, 15, 60, 180, 300, 600, 1200, 2400, 3600)
+_BUILD_BYTES = tuple(float(megabytes << 20) for megabytes in (256, 512, 1024, 1536, 2048, 3072, 4096, 8192, 16384))
+
+
+@dataclass
+class Totals:
+    """One model's counts, summed over all the runners that have served it."""
+
+    latency: dict[str, list[int]] = field(default_factory=dict)
+    seconds: dict[str, float] = field(default_factory=dict)
+    errors: Tallies[tuple[str, str]] = field(default_factory=Tallies)
+    fallbacks: Tallies[str] = field(default_factory=Tallies)
+
+    def add(self, counts: ModelCounts) -> None:
+        for backend, buckets in counts.latency.items():
+            pairs = itertools.zip_longest(self.latency.get(backend, ()), buckets, fillvalue=0)
+            self.latency[backend] = [before + new for before, new in pairs]
+            self.seconds[backend] = self.seconds.get(backend, 0.0) + counts.seconds[backend]
+        for backend, by_code in counts.errors.items():
+            self.errors.update({(backend, code): count for code, count in by_code.items()})
+        self.fallbacks.update(counts.fallbacks)
+
+    def requests(self) -> Tallies[str]:
+        by_backend = Tallies({backend: sum(buckets) for backend, buckets in self.latency.items()})
+        for (backend, _), count in self.errors.items():
+            by_backend[backend] += count
+        return by_backend
+
+    def traffic(self) -> Traffic:
+        return Traffic(
+            requests=self.requests().total(),
+            errors=self.errors.total(),
+            seconds=sum(self.seconds.values()),
+            fallbacks=dict(self.fallbacks),
+        )
+
+
+class Metrics:
+    def __init__(self) -> None:
+        disable_created_metrics()  # type: ignore[no-untyped-call]
+        registry = self._registry = CollectorRegistry()
+        self.totals: dict[str, Totals] = {}
+
+        def counter(name: str, meaning: str, label: str, *values: str) -> Counter:
+            made = Counter(f"edged_{name}", meaning, [label], registry=registry)
+            for value in values:  # A series that starts at zero lets rate() see its first event.
+                made.labels(value)
+            return made
+
+        self.job_deaths = counter("job_deaths", "Build jobs that died.", "cause", "memory", "stalled", "crashed")
+        self.runner_restarts = counter("runner_restarts", "Runners replaced.", "cause", "crash", "fault", "hang")
+        self._builds = counter("builds", "Builds that ended.", "outcome", "done", "failed", "cancelled", "skipped")
+        self._misses = counter("cache_misses", "Engines not found.", "reason", "absent", "changed", "damaged")
+        self._hits = Counter("edged_cache_hits", "Engines found in the cache.", registry=registry)
+        self._duration = Histogram(
+            "edged_build_duration_seconds", "Time that a build took.", buckets=_BUILD_SECONDS, registry=registry
+        )
+        self._peak = Histogram(
+            "edged_build_peak_memory_bytes", "Peak memory of a build's jobs.", buckets=_BUILD_BYTES, registry=registry
+        )
+
+    def looked_up(self, miss: str | None) -> None:
+        (self._misses.labels(miss) if miss else self._hits).inc()
+
+    def build_ended(self, build: BuildStatus, *, ran: bool) -> None:
+        self._builds.labels(build.state).inc()
+        if ran:
+            self._duration.observe(build.seconds)
+            self._peak.observe(build.peak_memory_bytes)
+
+    def of(self, model: str) -> Totals:
+        return self.totals.setdefault(model, Totals())
+
+    def render(self, models: list[ModelStatus], cache_bytes: int) -> bytes:
+        scrape = _Scrape([*self._registry.collect(), *self._traffic(models), *_models(models), *_board(cache_bytes)])
+        return generate_latest(scrape)
+
+    def _traffic(self, models: list[ModelStatus]) -> Iterator[Metric]:
+        labels = ["model", "backend"]
+        requests = CounterMetricFamily("edged_requests", "Requests, answered or failed.", labels=labels)
+        errors = CounterMetricFamily("edged_request_errors", "Requests that failed.", labels=[*labels, "code"])
+        latency = HistogramMetricFamily(
+            "edged_request_duration_seconds", "Time from a request's arrival to its answer.", labels=labels
+        )
+        fallbacks = CounterMetricFamily(
+            "edged_fallbacks", "Requests that the first choice of backend did not answer.", labels=["model", "reason"]
+        )
+        bounds = [*map(str, map(float, BUCKETS)), "+Inf"]
+        for model in models:
+            name, totals = model.name, self.of(model.name)
+            by_backend = totals.requests()
+            for backend in sorted({*by_backend, *filter(None, [model.backend])}):
+                requests.add_metric([name, backend], by_backend[backend])
+            for (backend, code), count in totals.errors.items():
+                errors.add_metric([name, backend, code], count)
+            for backend, buckets in totals.latency.items():
+                cumulative = list(zip(bounds, itertools.accumulate(buckets), strict=True))
+                latency.add_metric([name, backend], cumulative, totals.seconds[backend])
+            for reason, count in totals.fallbacks.items():
+                fallbacks.add_metric([name, reason], count)
+        yield from (requests, errors, latency, fallbacks)
+
+
+@dataclass
+class _Scrape:
+    families: list[Metric]
+
+    def collect(self) -> list[Metric]:
+        return self.families
+
+
+def _models(models: list[ModelStatus]) -> Iterator[Metric]:
+    state = GaugeMetricFamily("edged_model_state", "1 for the state that a model is in.", labels=["model", "state"])
+    backend = GaugeMetricFamily("edged_model_backend", "1 for the backend that answers.", labels=["model", "backend"])
+    share = GaugeMetricFamily("edged_model_tensorrt_work_ratio", "Share of the work in engines.", labels=["model"])
+    building = GaugeMetricFamily("edged_builds_pending", "Builds that are queued or running.")
+    building.add_metric([], sum(not model.build.ended for model in models))
+    for model in models:
+        for name in get_args(ModelState):
+            state.add_metric([model.name, name], model.state == name)
+        if model.backend:
+            backend.add_metric([model.name, model.backend], 1)
+        if model.plan:
+            share.add_metric([model.name], model.plan.tensorrt_work_share)
+    yield from (state, backend, share, building)
+
+
+def _board(cache_bytes: int) -> Iterator[Metric]:
+    memory, telemetry = read_memory(), read_telemetry()
+    info = GaugeMetricFamily("edged_version_info", "The running release.", labels=["version"])
+    info.add_metric([__version__], 1)
+    yield info
+    yield GaugeMetricFamily("edged_cache_size_bytes", "Size of the cache.", cache_bytes)
+    yield GaugeMetricFamily("edged_memory_available_bytes", "Memory free for the CPU and the GPU.", memory.available)
+    yield GaugeMetricFamily("edged_memory_capacity_bytes", "All of the board's memory.", memory.total)
+    yield GaugeMetricFamily("edged_gpu_load_ratio", "How busy the GPU is.", telemetry.gpu_load)
+    heat = GaugeMetricFamily("edged_temperature_celsius", "Temperature of a thermal zone.", labels=["zone"])
+    for zone, celsius in telemetry.temperatures.items():
+        heat.add_metric([zone], celsius)
+    yield heat

@@ -1,0 +1,128 @@
+"""Which runner holds which model. Runners are started when needed, and a model's own ends with it."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from collections.abc import Callable
+
+from edged.control import SLOTS, Counts, Drop, Fault, Handover, Missed, RunnerLimits, Serve, Start, Tally
+from edged.daemon.governor import Governor
+from edged.daemon.runners import Exit, RunnerGone, RunnerHandle
+from edged.daemon.spawn import Spawned, spawn_runner
+from edged.errors import Busy, JobFailed, TooLarge
+
+_TALLY_PATIENCE = 1.0
+_DRAIN_PATIENCE = 10.0
+
+
+class Placement:
+    def __init__(
+        self,
+        governor: Governor,
+        first: Spawned,
+        on_notice: Callable[[Counts | Missed | Fault], None],
+        on_exit: Callable[[dict[str, int], Exit], None],
+    ) -> None:
+        self._governor = governor
+        self._on_notice, self._on_exit = on_notice, on_exit
+        self._homes: dict[str, RunnerHandle] = {}
+        self._slots: dict[str, int] = {}
+        self._runners: set[RunnerHandle] = set()
+        self._shared = self._start(first)
+
+    @property
+    def pids(self) -> list[int]:
+        return sorted(runner.pid for runner in self._runners)
+
+    async def offered(self) -> list[str]:
+        return await self._shared_runner().offered()
+
+    def slot(self, name: str) -> int:
+        if name not in self._slots:
+            free = set(range(0, 2 * SLOTS, 2)) - set(self._slots.values())
+            if not free:
+                raise TooLarge(f"{SLOTS} models are loaded, which is the limit")
+            self._slots[name] = min(free)
+        return self._slots[name]
+
+    async def serve(self, order: Serve, *, isolated: bool) -> None:
+        old = self._homes.get(order.name)
+        has_own = old is not None and old is not self._shared
+        runner = (old if old and has_own else self._start()) if isolated else self._shared_runner()
+        try:
+            await runner.call(order)
+        except BaseException:
+            if runner is not old and isolated:
+                await self._stop(runner)
+            raise
+        self._homes[order.name] = runner
+        if old is not None and old is not runner:
+            await self._evict(order.name, old)
+
+    async def drop(self, name: str) -> None:
+        if runner := self._homes.pop(name, None):
+            await self._evict(name, runner)
+        self._slots.pop(name, None)
+
+    def holds(self, name: str) -> bool:
+        return name in self._homes
+
+    def hand_over(self, name: str, descriptor: int, *, greet: bool) -> None:
+        if name not in self._homes:
+            raise Busy(f"{name!r} is changing runners; try again shortly")
+        self._homes[name].hand_over(descriptor, Handover(name, greet))
+
+    async def tally(self) -> None:
+        """Brings the counts up to date, unless a runner is too busy to say."""
+        await self._tell_all(Tally(), _TALLY_PATIENCE)
+
+    async def apply_limits(self) -> None:
+        await self._tell_all(self._limits(), _DRAIN_PATIENCE)
+
+    async def close(self) -> None:
+        """Requests in flight get some time to finish."""
+        drops = asyncio.gather(*(self.drop(name) for name in list(self._homes)))
+        with contextlib.suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(drops, _DRAIN_PATIENCE)
+        await asyncio.gather(*map(self._stop, list(self._runners)))
+
+    async def _tell_all(self, action: Tally | RunnerLimits, patience: float) -> None:
+        calls = [asyncio.wait_for(runner.call(action), patience) for runner in self._runners]
+        await asyncio.gather(*calls, return_exceptions=True)
+
+    async def _evict(self, name: str, runner: RunnerHandle) -> None:
+        with contextlib.suppress(RunnerGone):
+            await runner.call(Drop(name))
+        if runner is not self._shared:
+            await self._stop(runner)
+
+    async def _stop(self, runner: RunnerHandle) -> None:
+        await runner.stop()
+        self._runners.discard(runner)
+
+    def _shared_runner(self) -> RunnerHandle:
+        if not self._shared.alive:
+            self._shared = self._start()
+        return self._shared
+
+    def _start(self, spawned: Spawned | None = None) -> RunnerHandle:
+        start = Start(self._governor.settings.fallbacks, self._governor.runtime, self._limits())
+        try:
+            runner = RunnerHandle(spawned or spawn_runner(), start, self._on_notice, self._exited)
+        except OSError as error:
+            raise JobFailed(f"a runner could not start: {error}") from error
+        self._runners.add(runner)
+        return runner
+
+    def _exited(self, runner: RunnerHandle, exit_: Exit) -> None:
+        self._runners.discard(runner)
+        homeless = {name: self._slots[name] for name, home in self._homes.items() if home is runner}
+        for name in homeless:
+            del self._homes[name]
+        self._on_exit(homeless, exit_)
+
+    def _limits(self) -> RunnerLimits:
+        settings = self._governor.settings
+        limits = settings.limits
+        return RunnerLimits(limits.request, settings.runtime.request_timeout, limits.connections, limits.queue)

@@ -1,0 +1,160 @@
+"""From a user's stored files to a model that a fallback provider can serve."""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+import importlib.util
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+
+from edged.daemon.governor import Governor, JobDied
+from edged.errors import NotReady, OutOfMemory, StoreError
+from edged.plan import Verdict
+from edged.store.cache import Entry, Key
+from edged.store.durable import text_digest
+from edged.store.layout import Store
+from edged.store.registry import Record
+from edged.tasks import MODEL_FILE, Device, GraphLimits, Prepared, PrepareTask, ProbeTask, Source, VerifyTask
+from edged.version import __version__
+
+log = logging.getLogger(__name__)
+
+_DESCRIPTION = "prepared.json"
+
+
+@dataclass(frozen=True)
+class PreparedModel:
+    folder: Path
+    facts: Prepared
+
+    @property
+    def digest(self) -> str:
+        return self.folder.name
+
+    @property
+    def model_file(self) -> str:
+        return str(self.folder / MODEL_FILE)
+
+    @property
+    def example(self) -> str | None:
+        """A file of typical inputs."""
+        return str(self.folder / self.facts.trials[0].inputs) if self.facts.trials else None
+
+
+class Preparer:
+    def __init__(self, store: Store, governor: Governor) -> None:
+        self.known_device: Device | None = None
+        self._store = store
+        self._governor = governor
+        self._probing = asyncio.Lock()
+
+    async def device(self) -> Device:
+        """Probed once, and again after `known_device` was cleared or the probe itself died."""
+        async with self._probing:
+            if self.known_device is None:
+                chain = self._governor.settings.fallbacks
+                task = ProbeTask(providers=chain, runtime=self._governor.runtime)
+                try:
+                    self.known_device = await self._governor.run_now("probing the device", task, Device, capped=False)
+                except (JobDied, StoreError) as error:
+                    log.warning("%s", error)
+                    providers = {name: None if name == "cpu" else str(error) for name in chain}
+                    return Device(toolchain={}, cannot_build=str(error), cannot_run=str(error), providers=providers)
+            return self.known_device
+
+    async def prepare(self, record: Record) -> PreparedModel:
+        key = model_key(record)
+        entry = await asyncio.to_thread(self._store.cache.find, key)
+        if not isinstance(entry, Entry):
+            entry = await self._run_job(record, key)
+        facts = msgspec.json.decode((entry.folder / _DESCRIPTION).read_bytes(), type=Prepared)
+        return PreparedModel(entry.folder, facts)
+
+    async def first_provider(self, model: PreparedModel, passed_over: dict[str, str]) -> tuple[str, Verdict]:
+        """The first of the chain that works and agrees with the reference. Adds why others do not to `passed_over`."""
+        for provider in self._governor.settings.fallbacks:
+            if provider not in passed_over:
+                verdict = await self._check_provider(model, provider)
+                if verdict.result in ("agrees", "unproven"):
+                    return provider, verdict
+                passed_over[provider] = verdict.detail
+        reasons = "; ".join(f"{provider}: {why}" for provider, why in passed_over.items())
+        raise NotReady(f"no provider can run the model ({reasons})")
+
+    async def _check_provider(self, model: PreparedModel, provider: str) -> Verdict:
+        """Whether a provider gives this model's answers. The CPU is the reference itself."""
+        if provider == "cpu":
+            return Verdict(result="agrees")
+        device = await self.device()
+        if problem := device.providers.get(provider):
+            return Verdict(result="fails", detail=problem)
+        topic = provider_topic(model, provider, device)
+        verdict = self._store.notes.read(topic, Verdict)
+        if verdict is None:
+            task = VerifyTask(
+                prepared_folder=str(model.folder),
+                prepared=model.facts,
+                provider=provider,
+                runtime=self._governor.runtime,
+            )
+            try:
+                verdict = await self._governor.run_now(f"checking the model on {provider}", task, Verdict)
+            except (JobDied, OutOfMemory) as error:
+                return Verdict(result="fails", detail=str(error))
+            if verdict.result != "fails":
+                await asyncio.to_thread(self._store.notes.write, topic, verdict)
+        return verdict
+
+    async def _run_job(self, record: Record, key: Key) -> Entry:
+        paths = {digest: await asyncio.to_thread(self._store.blobs.checked, digest) for digest in record.blobs}
+        self._governor.check_room(
+            sum(paths[digest].stat().st_size for digest in {record.model, *record.external.values()})
+        )
+        with self._store.scratch() as folder:
+            task = PrepareTask(
+                source=Source(
+                    str(paths[record.model]), {name: str(paths[blob]) for name, blob in record.external.items()}
+                ),
+                folder=str(folder),
+                samples=[str(paths[digest]) for digest in record.samples],
+                shapes=record.options.shapes,
+                seen_shapes=record.seen_shapes,
+                max_batch=record.options.max_batch,
+                limits=graph_limits(self._governor),
+                runtime=self._governor.runtime,
+            )
+            facts = await self._governor.run_now("preparing the model", task, Prepared)
+            return await asyncio.to_thread(
+                self._store.cache.commit, key, folder, {_DESCRIPTION: msgspec.json.encode(facts)}
+            )
+
+
+def graph_limits(governor: Governor) -> GraphLimits:
+    return GraphLimits(governor.settings.limits.nodes, governor.settings.limits.nesting)
+
+
+def model_key(record: Record) -> Key:
+    options = record.options
+    parts = (record.model, record.external, record.samples, options.shapes, options.max_batch, record.seen_shapes)
+    return Key(
+        "model", {"graph": text_digest(msgspec.json.encode(parts, order="sorted").decode()), **library_versions()}
+    )
+
+
+def provider_topic(model: PreparedModel, provider: str, device: Device) -> str:
+    return f"provider {provider} {model.digest} {sorted(device.toolchain.items())}"
+
+
+@functools.cache
+def library_versions() -> dict[str, str]:
+    """Read from the names of the installed distributions, as the supervisor imports neither library."""
+    versions = {"edged": __version__}
+    for package, pattern in (("onnx", "onnx-*-info"), ("onnxruntime", "onnxruntime*-info")):
+        spec = importlib.util.find_spec(package)
+        found = Path(spec.origin).parent.parent.glob(pattern) if spec and spec.origin else ()
+        versions[package] = " ".join(sorted(path.stem for path in found))
+    return versions

@@ -1,0 +1,195 @@
+"""The supervisor's handle on a runner process."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import itertools
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+import msgspec
+
+from edged.control import (
+    Command,
+    Counts,
+    Drop,
+    Fault,
+    Handover,
+    Hello,
+    Missed,
+    Notice,
+    Reply,
+    RunnerLimits,
+    Serve,
+    Start,
+    Tally,
+)
+from edged.daemon.spawn import Spawned
+from edged.errors import Busy, JobFailed, error_from
+from edged.limits.lifeline import ending
+from edged.protocol import frames
+
+log = logging.getLogger(__name__)
+
+HEARTBEAT = 5.0
+# Opening a model may hold the GIL throughout, so silence means less then.
+_OPENING_PATIENCE = 600.0
+_NOTICES: msgspec.json.Decoder[Notice] = msgspec.json.Decoder(Notice)
+
+
+class RunnerGone(JobFailed):
+    pass
+
+
+@dataclass(frozen=True)
+class Exit:
+    cause: Literal["crash", "fault", "hang"]
+    detail: str
+    # The model that the runner itself blamed.
+    culprit: str | None
+    busy: bytes
+
+    def was_running(self, slot: int) -> bool:
+        return bool(self.busy[slot])
+
+    @property
+    def was_opening(self) -> bool:
+        return any(self.busy[1::2])
+
+
+class RunnerHandle:
+    def __init__(
+        self,
+        spawned: Spawned,
+        start: Start,
+        on_notice: Callable[[Counts | Missed | Fault], None],
+        on_exit: Callable[[RunnerHandle, Exit], None],
+    ) -> None:
+        self.pid = spawned.process.pid
+        self.alive = True
+        self._spawned = spawned
+        self._limits = start.limits
+        self._on_notice, self._on_exit = on_notice, on_exit
+        self._ids = itertools.count()
+        self._replies: dict[int, asyncio.Future[Reply]] = {}
+        self._offered: list[str] = []
+        self._settled = asyncio.Event()
+        self._writer: asyncio.StreamWriter | None = None
+        self._last_fault: Fault | None = None
+        self._silent_for: float | None = None
+        self._stopping = False
+        self._opening = 0
+        self._life = asyncio.create_task(self._live(start))
+
+    async def offered(self) -> list[str]:
+        """The fallback providers that its onnxruntime has at all."""
+        await self._settled.wait()
+        if not self.alive:
+            raise RunnerGone(f"the runner {self._ending()}; `edgectl doctor` checks the installation")
+        return self._offered
+
+    async def call(self, action: Serve | Drop | Tally | RunnerLimits) -> None:
+        await self.offered()
+        assert self._writer is not None
+        command = Command(next(self._ids), action)
+        future = self._replies[command.id] = asyncio.get_running_loop().create_future()
+        if isinstance(action, RunnerLimits):
+            self._limits = action
+        self._opening += isinstance(action, Serve)
+        try:
+            self._writer.write(msgspec.json.encode(command) + b"\n")
+            reply = await future
+        finally:
+            self._opening -= isinstance(action, Serve)
+            del self._replies[command.id]
+        if reply.code == RunnerGone.__name__:
+            raise RunnerGone(reply.message)
+        if reply.code:
+            raise error_from(reply.code, reply.message)
+
+    def hand_over(self, descriptor: int, handover: Handover) -> None:
+        try:
+            frames.send(self._spawned.handovers, msgspec.json.encode(handover), descriptor)
+        except OSError as error:
+            raise Busy(f"the runner takes no connections just now ({error.strerror}); try again shortly") from error
+
+    async def stop(self) -> None:
+        self._stopping = True
+        self._spawned.process.kill()
+        await asyncio.shield(self._life)
+
+    async def _live(self, start: Start) -> None:
+        reader, self._writer = await asyncio.open_unix_connection(sock=self._spawned.control, limit=1 << 26)
+        heartbeat = asyncio.create_task(self._heartbeat())
+        try:
+            self._writer.write(msgspec.json.encode(start) + b"\n")
+            with contextlib.suppress(OSError):
+                async for line in reader:
+                    if line.endswith(b"\n"):
+                        self._take(_NOTICES.decode(line))
+        finally:
+            heartbeat.cancel()
+            self._writer.close()
+            await self._bury()
+
+    def _take(self, notice: Notice) -> None:
+        if isinstance(notice, Hello):
+            self._offered = notice.offered
+            self._settled.set()
+        elif isinstance(notice, Reply):
+            self._resolve(notice)
+        elif isinstance(notice, Fault) and notice.fatal:
+            self._last_fault = notice
+        else:
+            self._on_notice(notice)
+
+    def _resolve(self, reply: Reply) -> None:
+        future = self._replies.get(reply.id)
+        if future is not None and not future.done():
+            future.set_result(reply)
+
+    async def _heartbeat(self) -> None:
+        with contextlib.suppress(RunnerGone):
+            while True:
+                await asyncio.sleep(HEARTBEAT)
+                beat, silence = asyncio.create_task(self.call(Tally())), 0.0
+                try:
+                    while not (await asyncio.wait([beat], timeout=1))[0]:
+                        silence += 1
+                        starting = self._opening or not self._settled.is_set()
+                        if silence > self._limits.request_timeout + (_OPENING_PATIENCE if starting else 2 * HEARTBEAT):
+                            self._silent_for = silence
+                            self._spawned.process.kill()
+                    beat.result()
+                finally:
+                    beat.cancel()
+
+    async def _bury(self) -> None:
+        process = self._spawned.process
+        self._spawned.handovers.close()
+        # A runner that is on its way out keeps its own exit status.
+        with contextlib.suppress(Exception):
+            await asyncio.to_thread(process.wait, 2)
+        process.kill()
+        await asyncio.to_thread(process.wait)
+        busy = bytes(self._spawned.busy.view)
+        self._spawned.busy.close()
+        self.alive = False
+        self._settled.set()
+        fault = self._last_fault
+        if not self._stopping:
+            cause: Literal["crash", "fault", "hang"] = "fault" if fault else "hang" if self._silent_for else "crash"
+            log.error("the runner %s", self._ending())
+            self._on_exit(self, Exit(cause, f"the runner {self._ending()}", fault.name if fault else None, busy))
+        for command in list(self._replies):
+            self._resolve(Reply(command, RunnerGone.__name__, f"the runner {self._ending()}"))
+
+    def _ending(self) -> str:
+        if self._last_fault:
+            return f"stopped because {self._last_fault.message}"
+        if self._silent_for:
+            return f"was silent for {self._silent_for:g} s and was ended"
+        return ending(self._spawned.process.returncode)

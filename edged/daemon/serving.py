@@ -1,0 +1,163 @@
+"""Keeps the runners in step with the models' state, and deals with faults and dead runners."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from edged.control import Counts, Fault, Missed
+from edged.daemon import blame
+from edged.daemon.governor import Governor
+from edged.daemon.metrics import Metrics
+from edged.daemon.model import Model, serve_order
+from edged.daemon.placement import Placement
+from edged.daemon.preparing import Preparer
+from edged.daemon.roster import Roster
+from edged.daemon.runners import Exit, RunnerGone
+from edged.daemon.spawn import Spawned
+from edged.errors import EdgedError, OutOfMemory, StoreError
+from edged.store.layout import Store
+
+log = logging.getLogger(__name__)
+
+
+class Serving:
+    def __init__(
+        self,
+        roster: Roster,
+        store: Store,
+        governor: Governor,
+        preparer: Preparer,
+        metrics: Metrics,
+        first_runner: Spawned,
+        on_miss: Callable[[Model, Missed], None],
+    ) -> None:
+        self.placement = Placement(governor, first_runner, self._noticed, self._runner_exited)
+        self._roster, self._store, self._governor = roster, store, governor
+        self._preparer, self._metrics, self._on_miss = preparer, metrics, on_miss
+
+    async def choose_provider(self, model: Model) -> None:
+        assert model.prepared is not None
+        for provider in self._governor.settings.fallbacks:
+            if provider not in await self.placement.offered():
+                model.passed_over[provider] = "the installed onnxruntime does not offer it"
+        model.provider, model.provider_verdict = await self._preparer.first_provider(model.prepared, model.passed_over)
+
+    async def apply(self, model: Model) -> None:
+        """Has a runner serve the model in the best way that opens. The caller holds `switching`.
+
+        If it raises, whatever a runner held under that name is untouched.
+        """
+        deaths = 0
+        while (order := serve_order(model, self.placement.slot(model.name))) is not None:
+            try:
+                await self.placement.serve(order, isolated=model.record.options.isolate or model.quarantined)
+                break
+            except RunnerGone as error:
+                deaths += not order.plan
+                if order.plan:
+                    self._count_plan_fault(model, str(error))
+                elif deaths >= blame.STRIKES_TO_SET_ASIDE:
+                    raise RunnerGone(f"opening it ended the runner {deaths} times; {error}") from error
+            except EdgedError as error:
+                if order.plan:
+                    self._demote(model, f"it could not be opened: {error}", lasting=not isinstance(error, OutOfMemory))
+                elif order.provider == self._governor.settings.fallbacks[-1]:
+                    raise
+                else:
+                    model.passed_over[order.provider] = str(error)
+                    await self.choose_provider(model)
+        else:
+            await self.placement.drop(model.name)
+        model.serving, model.restoring, model.resident, model.failure = order, False, True, None
+        self._roster.changed()
+
+    async def refresh(self, model: Model) -> None:
+        """As `apply`, for a model on the roster: a failure goes to its status."""
+        async with self._roster.switching(model.name):
+            if not self._roster.holds(model):
+                return
+            try:
+                await self.apply(model)
+            except EdgedError as error:
+                if isinstance(error, RunnerGone):
+                    self._set_aside(model, str(error))
+                await self.placement.drop(model.name)
+                self.fail(model, error)
+
+    def fail(self, model: Model, error: EdgedError) -> None:
+        log.error("%r cannot be served: %s", model.name, error)
+        model.serving, model.restoring, model.failure, model.failed_at = None, False, str(error), time.monotonic()
+        self._roster.changed()
+
+    def _noticed(self, notice: Counts | Missed | Fault) -> None:
+        models = self._roster.models
+        if isinstance(notice, Counts):
+            for name in notice.models.keys() & models.keys():
+                self._metrics.of(name).add(notice.models[name])
+                models[name].resident = notice.models[name].resident
+        elif (model := models.get(notice.name)) and model.serving and model.serving.plan:
+            if isinstance(notice, Missed):
+                self._on_miss(model, notice)
+            elif not model.demotion:
+                self._count_plan_fault(model, notice.message)
+                if model.demotion:
+                    self._roster.in_background(self.refresh(model))
+
+    def _runner_exited(self, slots: dict[str, int], exit_: Exit) -> None:
+        self._metrics.runner_restarts.labels(exit_.cause).inc()
+        if exit_.cause == "fault":
+            self._preparer.known_device = None
+        models = [model for name, model in self._roster.models.items() if name in slots]
+        suspects = blame.suspects(exit_, slots)
+        for model in models:
+            if model.name in suspects:
+                self._suspect(model, exit_.detail, alone=len(suspects) == 1)
+            model.serving, model.restoring = None, True
+        self._roster.changed()
+        self._roster.in_background(self._recover(sorted(models, key=lambda model: model.name in suspects)))
+
+    async def _recover(self, models: list[Model]) -> None:
+        for model in models:
+            await self.refresh(model)
+
+    def _suspect(self, model: Model, detail: str, *, alone: bool) -> None:
+        if not alone:
+            model.quarantined = True
+        elif model.serving and model.serving.plan:
+            self._count_plan_fault(model, detail)
+        else:
+            model.strikes = blame.with_strike(model.strikes, time.monotonic())
+            if len(model.strikes) >= blame.STRIKES_TO_SET_ASIDE:
+                self._set_aside(
+                    model, f"it brought the runner down {len(model.strikes)} times; the last time, {detail}"
+                )
+
+    def _count_plan_fault(self, model: Model, message: str) -> None:
+        log.warning("the plan of %r faulted: %s", model.name, message)
+        model.plan_faults += 1
+        if model.plan_faults >= blame.FAULTS_TO_DEMOTE:
+            self._demote(model, f"it faulted {model.plan_faults} times, last with: {message}", lasting=True)
+
+    def _demote(self, model: Model, why: str, *, lasting: bool) -> None:
+        log.error("the plan of %r is demoted: %s", model.name, why)
+        model.demotion = why
+        if lasting and model.order:
+            with contextlib.suppress(StoreError):  # It then holds until the next start.
+                self._store.notes.write(model.order.demotion, why)
+
+    def _set_aside(self, model: Model, why: str) -> None:
+        log.error("%r is set aside: %s", model.name, why)
+        model.record = replace(model.record, set_aside=why)
+        self._roster.in_background(self._save_record(model))
+
+    async def _save_record(self, model: Model) -> None:
+        async with self._roster.switching(model.name):
+            if self._roster.holds(model):
+                with contextlib.suppress(StoreError):
+                    await asyncio.to_thread(self._store.registry.write, model.record)

@@ -1,0 +1,117 @@
+"""Runs one program under limits. Only this child and what it started are ever signalled."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import logging
+import os
+import signal
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from edged.board.memory import read_memory
+from edged.limits import policy
+from edged.limits.cgroup import JobGroup
+from edged.limits.lifeline import child_environment, ending
+from edged.limits.policy import Death, Limits, Reading
+from edged.limits.usage import Usage, lower_priority
+
+log = logging.getLogger(__name__)
+
+_LONGEST_LINE = 1 << 28
+
+
+class LimitedChild:
+    """The program gets one line on stdin, once its limits are in place. Each line that it prints is progress."""
+
+    def __init__(self, limits: Limits, *, lowest_priority: bool, scratch: Path, cgroup: Path | None = None) -> None:
+        self.limits = limits
+        self.resident = 0
+        self.peak = 0
+        self.not_lowered: list[str] = []
+        self._lowest_priority = lowest_priority
+        self._scratch = scratch
+        self._cgroup = cgroup
+        self._last_line = time.monotonic()
+        self._last_words = ""
+        self._death: Death | None = None
+
+    async def run(self, command: Sequence[str], request: bytes, on_line: Callable[[bytes], None]) -> Death | None:
+        """None if the program exited with status 0."""
+        # /tmp may be RAM, and a killed child cannot clean up after itself.
+        pipe, environment = asyncio.subprocess.PIPE, child_environment() | {"TMPDIR": str(self._scratch)}
+        process = await asyncio.create_subprocess_exec(
+            *command, stdin=pipe, stdout=pipe, stderr=pipe, env=environment, cwd="/", limit=_LONGEST_LINE
+        )
+        assert process.stdin and process.stdout and process.stderr
+        usage, group = Usage(process.pid), self._join_cgroup(process.pid)
+        helpers = [asyncio.create_task(self._watch(process, usage)), asyncio.create_task(self._relay(process.stderr))]
+        try:
+            self.not_lowered = lower_priority(process.pid, lowest=self._lowest_priority)
+            process.stdin.write(request + b"\n")
+            process.stdin.close()
+            async for line in process.stdout:
+                self._last_line = time.monotonic()
+                if line.endswith(b"\n"):
+                    on_line(line)
+            status = await process.wait()
+            await asyncio.wait(helpers[1:], timeout=1)
+            if self._death is None and group and group.was_killed_for_memory():
+                self._death = policy.over_limit(self.limits, self.limits.memory)
+            return self._death or self._explain(status)
+        finally:
+            for helper in helpers:
+                helper.cancel()
+            _kill(process)
+            await asyncio.shield(process.wait())
+            if group:
+                group.remove()
+
+    def _join_cgroup(self, pid: int) -> JobGroup | None:
+        try:
+            return JobGroup(self._cgroup, pid, self.limits.memory) if self._cgroup else None
+        except OSError as error:
+            log.warning("this job has no cgroup, and only the watchdog limits it: %s", error)
+            return None
+
+    async def _watch(self, process: asyncio.subprocess.Process, usage: Usage) -> None:
+        since, waited_before = self._last_line, 0.0
+        while self._death is None:
+            if since != self._last_line:
+                since, waited_before = self._last_line, usage.seconds_waiting_for_cpu()
+            quiet = time.monotonic() - since
+            if quiet > self.limits.stall:
+                quiet -= usage.seconds_waiting_for_cpu() - waited_before
+            self.resident = usage.resident()
+            self.peak = usage.peak
+            reading = Reading(self.resident, read_memory().available, quiet)
+            self._death = policy.judge(self.limits, reading)
+            # What a dead child left running would hold its pipes open.
+            if self._death or process.returncode is not None:
+                _kill(process)
+            await asyncio.sleep(policy.poll_interval(self.limits, reading))
+
+    async def _relay(self, stderr: asyncio.StreamReader) -> None:
+        async for line in stderr:
+            if text := line.decode(errors="replace").rstrip():
+                self._last_words = text[:300]
+                log.info("job: %s", text[:2000])
+
+    def _explain(self, status: int) -> Death | None:
+        if status == 0:
+            return None
+        # Nobody here sent it, and a job is the first victim that the kernel picks when memory runs out.
+        if status == -signal.SIGKILL:
+            return Death("memory", "it was killed from outside, by the kernel for lack of memory or by a person")
+        return Death("crashed", f"it {ending(status)}" + (f" after: {self._last_words}" if self._last_words else ""))
+
+
+def _kill(process: asyncio.subprocess.Process) -> None:
+    # The group has the child's id, which cannot be given out again while any member of it lives.
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(process.pid, signal.SIGKILL)
+    if process.returncode is None:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(process.pid, signal.SIGKILL)

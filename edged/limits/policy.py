@@ -1,0 +1,80 @@
+"""The governor's decisions, as functions of readings."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+from edged.board.memory import Memory
+from edged.text import size_text
+
+MIB = 1 << 20
+# No job gets anywhere in less: the interpreter and its libraries take about this much.
+LEAST_ROOM = 192 * MIB
+# Faster than any allocation was seen to touch new pages (6 GB/s, with huge pages, on an x86 host).
+_FASTEST_GROWTH = 8 << 30
+
+
+@dataclass(frozen=True)
+class Limits:
+    memory: int
+    floor: int
+    stall: float
+
+
+@dataclass(frozen=True)
+class Reading:
+    used: int
+    available: int
+    # Seconds without progress, less those spent waiting for a CPU.
+    quiet: float
+
+
+@dataclass(frozen=True)
+class Death:
+    kind: Literal["memory", "stalled", "crashed"]
+    detail: str
+
+
+def floor_for(memory: Memory, configured: int | None) -> int:
+    return configured or min(max(memory.total * 8 // 100, 128 * MIB), 1024 * MIB)
+
+
+def room(available: int, floor: int, limit: int | None) -> int:
+    """What a job that starts now may use."""
+    return min(limit or available, available - floor)
+
+
+def why_wait(available: int, floor: int, limit: int | None) -> str | None:
+    need = min(limit or LEAST_ROOM, LEAST_ROOM)
+    if available - floor >= need:
+        return None
+    return (
+        f"{size_text(available)} is free, and a job needs {size_text(need)} beyond the "
+        f"{size_text(floor)} of build.min_available"
+    )
+
+
+def judge(limits: Limits, reading: Reading) -> Death | None:
+    if reading.used > limits.memory:
+        return over_limit(limits, reading.used)
+    if reading.available < limits.floor:
+        return Death(
+            "memory",
+            f"the board's free memory fell to {size_text(reading.available)}, below the "
+            f"{size_text(limits.floor)} that must stay free (build.min_available)",
+        )
+    if reading.quiet > limits.stall:
+        return Death("stalled", f"it made no progress for {limits.stall:g} s (build.stall_timeout)")
+    return None
+
+
+def over_limit(limits: Limits, used: int) -> Death:
+    return Death(
+        "memory", f"it reached {size_text(used)}, and its limit is {size_text(limits.memory)} (build.memory_limit)"
+    )
+
+
+def poll_interval(limits: Limits, reading: Reading) -> float:
+    headroom = min(limits.memory - reading.used, reading.available - limits.floor)
+    return min(max(headroom / _FASTEST_GROWTH, 0.01), 0.25)

@@ -1,0 +1,142 @@
+"""Between numpy arrays and the tensors of a frame."""
+
+from __future__ import annotations
+
+import math
+import struct
+from collections.abc import Container, Iterable
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from edged.errors import InvalidRequest
+from edged.plan import OTHER, SEQUENCE
+from edged.protocol.frames import Tensor, aligned, decode
+from edged.text import shape_text
+
+Array = np.ndarray[Any, Any]
+STRING = "string"
+
+_NUMERIC = {name: np.dtype(name) for name in ("bool", "float16", "float32", "float64")}
+_NUMERIC |= {f"{sign}int{bits}": np.dtype(f"{sign}int{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64)}
+_LENGTH = struct.Struct("<I")
+
+
+def numpy_type(name: str) -> np.dtype[Any]:
+    if name in _NUMERIC:
+        return _NUMERIC[name]
+    if name == STRING:
+        return np.dtype(object)
+    import ml_dtypes  # bfloat16 and the 8-bit floats, which few models use
+
+    found = getattr(ml_dtypes, name, None)
+    if not (isinstance(found, type) and issubclass(found, np.generic)):
+        raise InvalidRequest(f"{name!r} is no tensor type; expected one of {', '.join(_NUMERIC)} or {STRING}")
+    return np.dtype(found)
+
+
+def type_name(array: Array) -> str:
+    return STRING if array.dtype.kind in "OSU" else str(array.dtype.name)
+
+
+class Layout:
+    """Places values one after another. `write` then copies them into memory of at least `size` bytes."""
+
+    def __init__(self, values: Iterable[tuple[str, Any]], inline: Container[str] = ()) -> None:
+        self.size = 0
+        self._pieces: list[tuple[int, Array]] = []
+        self.tensors = [self._place(name, value, name in inline) for name, value in values]
+
+    def write(self, memory: memoryview) -> None:
+        for offset, array in self._pieces:
+            np.ndarray(array.shape, array.dtype.newbyteorder("="), memory, offset)[...] = array
+
+    def _place(self, name: str, value: Any, inline: bool) -> Tensor:
+        if isinstance(value, list) and all(isinstance(item, np.ndarray) for item in value):
+            return Tensor(name, SEQUENCE, (len(value),), items=[self._place(name, item, inline) for item in value])
+        if not isinstance(value, np.ndarray):
+            return Tensor(name, OTHER, (), data=msgspec.Raw(msgspec.json.encode(value)))
+        dtype = type_name(value)
+        if inline:
+            return Tensor(name, dtype, value.shape, data=msgspec.Raw(msgspec.json.encode(value.ravel().tolist())))
+        stored = np.frombuffer(_pack_strings(name, value), np.uint8) if dtype == STRING else value
+        offset = aligned(self.size)
+        self._pieces.append((offset, stored))
+        self.size = offset + stored.nbytes
+        return Tensor(name, dtype, value.shape, offset, stored.nbytes)
+
+
+def is_view(tensor: Tensor) -> bool:
+    """Whether `value_of` gives a window on the shared memory rather than a copy."""
+    return tensor.offset is not None and tensor.dtype != STRING
+
+
+def value_of(tensor: Tensor, memory: memoryview | None) -> Any:
+    if tensor.items is not None:
+        return [value_of(item, memory) for item in tensor.items]
+    if tensor.dtype == OTHER:
+        return decode(memoryview(tensor.data), object, f"the data of {tensor.name!r}")
+    dtype, count = numpy_type(tensor.dtype), math.prod(tensor.shape)
+    if tensor.offset is None:
+        flat = from_json(tensor.name, decode(memoryview(tensor.data), list, f"the data of {tensor.name!r}"), dtype)
+    else:
+        flat = _in_memory(tensor, tensor.offset, dtype, count, memory)
+    try:
+        return flat.reshape(tensor.shape)
+    except ValueError:
+        raise InvalidRequest(
+            f"{tensor.name!r} has {flat.size} elements, but its shape {shape_text(tensor.shape)} needs {count}"
+        ) from None
+
+
+def from_json(name: str, values: Any, dtype: np.dtype[Any]) -> Array:
+    """Converts nested lists, and refuses whatever the conversion would change beyond rounding a float."""
+    allowed = {"O": {str}, "b": {bool, int}, "i": {int, float}, "u": {int, float}}.get(dtype.kind, {int, float})
+    try:
+        given = np.array(values, dtype=object)
+        if not set(map(type, given.flat)) <= allowed:
+            raise ValueError("it holds values of another kind, or rows of unequal length")
+        with np.errstate(over="raise"):
+            array = given.astype(dtype)
+        if dtype.kind in "biu" and not (array.astype(object) == given).all():
+            raise ValueError("it holds a fraction, or a number out of range")
+    except (ValueError, OverflowError, FloatingPointError, RuntimeError) as error:
+        raise InvalidRequest(f"the data of {name!r} is not {type_name(np.empty(0, dtype))}: {error}") from None
+    return array
+
+
+def _in_memory(tensor: Tensor, offset: int, dtype: np.dtype[Any], count: int, memory: memoryview | None) -> Array:
+    size = (tensor.size or 0) if tensor.dtype == STRING else count * dtype.itemsize
+    if tensor.size not in (None, size):
+        raise InvalidRequest(
+            f"{tensor.name!r} has {tensor.size} bytes, but {tensor.dtype}{shape_text(tensor.shape)} needs {size}"
+        )
+    if memory is None or offset + size > len(memory):
+        raise InvalidRequest(f"{tensor.name!r} ends at byte {offset + size}, outside the shared memory")
+    if tensor.dtype == STRING:
+        return _unpack_strings(tensor.name, bytes(memory[offset : offset + size]))
+    if offset % dtype.itemsize:
+        raise InvalidRequest(f"the offset of {tensor.name!r} is no multiple of its element size, {dtype.itemsize}")
+    return np.ndarray((count,), dtype, memory, offset)
+
+
+def _pack_strings(name: str, array: Array) -> bytes:
+    if not all(isinstance(item, str | bytes) for item in array.flat):
+        raise InvalidRequest(f"{name!r} holds Python objects; expected numbers or strings")
+    encoded = [item.encode() if isinstance(item, str) else item for item in array.flat]
+    return b"".join(_LENGTH.pack(len(item)) + item for item in encoded)
+
+
+def _unpack_strings(name: str, data: bytes) -> Array:
+    strings, end = [], 0
+    try:
+        while end < len(data):
+            start = end + _LENGTH.size
+            end = start + _LENGTH.unpack_from(data, end)[0]
+            if end > len(data):
+                raise ValueError("the last one is cut short")
+            strings.append(data[start:end].decode())
+    except (struct.error, ValueError) as error:
+        raise InvalidRequest(f"{name!r} should hold UTF-8 strings, each after its length: {error}") from None
+    return np.array(strings, dtype=object)

@@ -1,0 +1,93 @@
+"""The asking side of one upgraded connection. It knows nothing of numpy, so that the supervisor can use it too."""
+
+from __future__ import annotations
+
+import socket
+import sys
+
+import msgspec
+
+from edged.errors import error_from
+from edged.protocol import frames
+from edged.protocol.frames import RESULT, RUN, Error, Result, Run
+from edged.protocol.memory import SharedMemory, attach
+
+# How often a request is sent again when its connection is lost. Inference has no side effects.
+RECONNECTIONS = 10
+
+_REPEAT = frames.frame(RUN)
+_UNLIMITED = sys.maxsize
+
+
+class Channel:
+    """One request at a time. After an OSError, `connect` it anew: the request and its memory are kept."""
+
+    def __init__(self) -> None:
+        self.sock: socket.socket | None = None
+        self.outputs: memoryview | None = None
+        self._inputs: SharedMemory | None = None
+        self._result = Result([], "", "")
+        self._request = self._next = _REPEAT
+        self._descriptor: int | None = None
+
+    def connect(self, sock: socket.socket) -> None:
+        self.disconnect()
+        self.sock = sock
+
+    def reserve(self, size: int) -> memoryview:
+        """Memory for the inputs of the next request."""
+        if self._inputs is None or self._inputs.size < size:
+            self._drop_inputs()
+            self._inputs = SharedMemory(size)
+            self._descriptor = self._inputs.descriptor
+        return self._inputs.view
+
+    def describe(self, run: Run) -> None:
+        request = frames.frame(RUN, msgspec.json.encode(run))
+        if request != self._request:
+            self._request = self._next = request
+
+    def exchange(self) -> Result:
+        """Runs the request last described. While outputs stay where they were, it returns the very same object."""
+        sock = self.sock
+        if sock is None:
+            raise ConnectionResetError("not connected")
+        try:
+            frames.send(sock, self._next, self._descriptor)
+            kind, body, descriptor = frames.receive(sock, _UNLIMITED)
+        except BaseException:
+            # Even after Ctrl-C, a late answer must not be taken for that of the next request.
+            self.disconnect()
+            raise
+        if descriptor is not None:
+            self.outputs = attach(descriptor, _UNLIMITED)
+        if kind != RESULT:
+            error = frames.decode(body, Error, "the daemon's answer")
+            if error.code == "too_large":
+                self._drop_inputs()
+            self._start_over()
+            raise error_from(error.code, error.message)
+        self._next, self._descriptor = _REPEAT, None
+        if body:
+            self._result = frames.decode(body, Result, "the daemon's answer")
+        return self._result
+
+    def disconnect(self) -> None:
+        if self.sock is not None:
+            self.sock.close()
+        self.sock = None
+        self._start_over()
+
+    def close(self) -> None:
+        self._drop_inputs()
+        self.disconnect()
+        self.outputs = None
+
+    def _start_over(self) -> None:
+        self._next = self._request
+        self._descriptor = self._inputs.descriptor if self._inputs else None
+
+    def _drop_inputs(self) -> None:
+        if self._inputs is not None:
+            self._inputs.close()
+        self._inputs = self._descriptor = None

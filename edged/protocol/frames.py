@@ -1,0 +1,134 @@
+"""Frames: an eight-byte header, a JSON body, and at most one file descriptor."""
+
+from __future__ import annotations
+
+import array
+import os
+import socket
+import struct
+from typing import Annotated, Any, TypeVar
+
+import msgspec
+from msgspec import Meta, Raw, Struct
+
+from edged.errors import InvalidRequest, TooLarge
+from edged.text import size_text
+
+T = TypeVar("T")
+
+UPGRADE = "edged-frames/1"
+HEADER = struct.Struct("<II")
+RUN, RESULT, ERROR = 1, 2, 3
+ALIGNMENT = 64
+
+_FD_SPACE = socket.CMSG_SPACE(4)
+_CLOSE_ON_EXEC = int(socket.MSG_CMSG_CLOEXEC)
+_NO_SIGNAL = int(socket.MSG_NOSIGNAL)
+_HEADER_SIZE = HEADER.size
+
+Count = Annotated[int, Meta(ge=0, le=1 << 48)]
+
+
+class Tensor(Struct, omit_defaults=True):
+    """Its elements lie in shared memory at `offset`, or in `data` as JSON. A sequence has `items` instead."""
+
+    name: str
+    dtype: str
+    shape: Annotated[tuple[Count, ...], Meta(max_length=32)]
+    offset: Count | None = None
+    size: Count | None = None
+    data: Raw = Raw()
+    items: list[Tensor] | None = None
+
+
+class Run(Struct, omit_defaults=True):
+    inputs: list[Tensor]
+    # All of them, if None.
+    outputs: list[str] | None = None
+    # Outputs to send as JSON.
+    inline: list[str] = []
+    timeout: Annotated[float, Meta(gt=0)] | None = None
+    # Also report the time of each segment of the plan.
+    time_segments: bool = False
+
+
+class Result(Struct, omit_defaults=True):
+    outputs: list[Tensor]
+    backend: str
+    reason: str
+    segment_seconds: list[float] = []
+
+
+class Error(Struct):
+    code: str
+    message: str
+
+
+def aligned(offset: int) -> int:
+    return offset + -offset % ALIGNMENT
+
+
+def frame(kind: int, body: bytes = b"") -> bytes:
+    return HEADER.pack(kind, len(body)) + body
+
+
+def decode(body: bytes | bytearray | memoryview, kind: type[T], what: str) -> T:
+    try:
+        return msgspec.json.decode(body, type=kind)
+    except (msgspec.DecodeError, ValueError, RecursionError) as error:
+        raise InvalidRequest(f"{what} is malformed: {error}") from None
+
+
+def send(sock: socket.socket, data: bytes, descriptor: int | None = None) -> None:
+    if descriptor is not None:
+        rights = (socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", [descriptor]))
+        data = data[sock.sendmsg([data], [rights], _NO_SIGNAL) :]
+    if data:
+        sock.sendall(data, _NO_SIGNAL)
+
+
+def receive(sock: socket.socket, limit: int) -> tuple[int, bytes, int | None]:
+    """The kind, body and descriptor of the next frame. Raises ConnectionError once the peer has gone."""
+    header, ancillary, _, _ = sock.recvmsg(_HEADER_SIZE, _FD_SPACE, _CLOSE_ON_EXEC)
+    descriptor = _first_descriptor(ancillary) if ancillary else None
+    try:
+        if len(header) < _HEADER_SIZE:
+            header += read_exactly(sock, _HEADER_SIZE - len(header))
+        kind, length = HEADER.unpack(header)
+        if length > limit:
+            raise TooLarge(f"the frame has {size_text(length)}, and limits.request is {size_text(limit)}")
+        return kind, read_exactly(sock, length) if length else b"", descriptor
+    except BaseException:
+        if descriptor is not None:
+            os.close(descriptor)
+        raise
+
+
+def read_exactly(sock: socket.socket, count: int) -> bytes:
+    # Piece by piece, so that a mere claim of a large body reserves no memory.
+    pieces = []
+    while count:
+        piece = sock.recv(min(count, 1 << 20))
+        if not piece:
+            raise ConnectionResetError("the connection was closed")
+        pieces.append(piece)
+        count -= len(piece)
+    return b"".join(pieces)
+
+
+def set_timeout(sock: socket.socket, option: int, seconds: float | None) -> None:
+    """Has the kernel time out, with BlockingIOError. Python's own timeouts cost a poll for every call."""
+    microseconds = max(1, round(seconds * 1e6)) if seconds is not None else 0
+    sock.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", *divmod(microseconds, 1_000_000)))
+
+
+def _first_descriptor(ancillary: list[tuple[int, int, Any]]) -> int | None:
+    descriptors = [
+        descriptor
+        for _, kind, data in ancillary
+        if kind == socket.SCM_RIGHTS
+        for descriptor in array.array("i", data[: len(data) // 4 * 4])
+    ]
+    for surplus in descriptors[1:]:
+        os.close(surplus)
+    return descriptors[0] if descriptors else None

@@ -1,0 +1,24 @@
+"""Started by the supervisor, with three descriptors: commands, handed-over connections, and the busy page."""
+
+from __future__ import annotations
+
+import mmap
+import os
+import socket
+import sys
+
+from edged.limits.lifeline import die_with_parent
+
+
+def main() -> None:
+    die_with_parent()
+    from edged.runtime.runner.process import Runner
+
+    control, handovers, page = map(int, sys.argv[1:])
+    Runner(socket.socket(fileno=control), socket.socket(fileno=handovers), memoryview(mmap.mmap(page, 0))).run()
+    # Tearing down CUDA in order would only delay the exit.
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main()

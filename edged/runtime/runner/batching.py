@@ -1,0 +1,44 @@
+"""Joins waiting requests along their first axis, and parts the answers again. Nobody waits for a batch to fill."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from edged.errors import InferenceFailed
+from edged.runtime.runner.call import Call
+from edged.tensorfile import Tensors
+
+
+def rows(call: Call) -> int:
+    """Zero where the inputs do not agree on it."""
+    sizes = {array.shape[0] if array.ndim else 0 for array in call.inputs.values()}
+    return sizes.pop() if len(sizes) == 1 else 0
+
+
+def companions(first: Call, waiting: list[Call], max_rows: int) -> list[Call]:
+    """Calls that differ from the first, which has been checked, in nothing but their number of rows."""
+    chosen: list[Call] = []
+    total, form = rows(first), _form(first)
+    for call in waiting if total else ():
+        if 0 < rows(call) <= max_rows - total and _form(call) == form:
+            chosen.append(call)
+            total += rows(call)
+    return chosen
+
+
+def join(calls: list[Call]) -> Tensors:
+    return {name: np.concatenate([call.inputs[name] for call in calls]) for name in calls[0].inputs}
+
+
+def part(values: list[Any], calls: list[Call]) -> list[list[Any]]:
+    ends = np.cumsum([rows(call) for call in calls])
+    if any(np.shape(value)[:1] != (ends[-1],) for value in values):
+        raise InferenceFailed("an output does not have one row for each row of the inputs")
+    return [list(answer) for answer in zip(*(np.split(value, ends[:-1]) for value in values), strict=True)]
+
+
+def _form(call: Call) -> object:
+    inputs = {name: (array.dtype, array.shape[1:]) for name, array in call.inputs.items()}
+    return inputs, call.wanted, call.time_segments

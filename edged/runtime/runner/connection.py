@@ -1,0 +1,133 @@
+"""The answering side of one upgraded connection."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import socket
+from typing import Any
+
+import msgspec
+
+from edged.errors import EdgedError, InvalidRequest, OutOfMemory, TooLarge
+from edged.plan import OTHER
+from edged.protocol import frames
+from edged.protocol.arrays import Layout, is_view, value_of
+from edged.protocol.frames import ERROR, RESULT, RUN, Error, Result, Run
+from edged.protocol.memory import SharedMemory, attach
+from edged.runtime.runner.call import Call
+from edged.runtime.runner.route import Route
+from edged.runtime.runner.served import Host, Served
+
+log = logging.getLogger(__name__)
+
+# A client that takes no answer for this many seconds is dropped.
+SEND_TIMEOUT = 30.0
+_UNCHANGED = frames.frame(RESULT)
+
+
+class Connection:
+    def __init__(self, sock: socket.socket, model: Served, host: Host) -> None:
+        self.sock = sock
+        self.model = model
+        self._host = host
+        self._inputs: memoryview | None = None
+        self._outputs: SharedMemory | None = None
+        self._run: Run | None = None
+        self._call: Call | None = None
+        self._repeatable = False
+        self._result = Result([], "", "")
+
+    def serve(self) -> None:
+        try:
+            frames.set_timeout(self.sock, socket.SO_SNDTIMEO, SEND_TIMEOUT)
+            while True:
+                self._serve_one()
+        except TooLarge as error:
+            # The body was left unread, so the next frame cannot be found.
+            self._abandon(error)
+        except OSError:
+            pass
+        finally:
+            self._forget_call()
+            if self._outputs is not None:
+                self._outputs.close()
+
+    def _serve_one(self) -> None:
+        kind, body, descriptor = frames.receive(self.sock, self._host.limits.request_bytes)
+        try:
+            call = self._call
+            if call is None or body or descriptor is not None or kind != RUN or not self._repeatable:
+                call = self._new_call(kind, body, descriptor)
+            values, route = self.model.answer(call)
+            if values is None and route.reason == self._result.reason:
+                reply, descriptor = _UNCHANGED, None
+            else:
+                reply, descriptor = self._reply(call, values, route)
+        except ConnectionAbortedError:
+            raise
+        except Exception as error:
+            self._forget_call()
+            reply, descriptor = self._refusal(error), None
+        frames.send(self.sock, reply, descriptor)
+
+    def _new_call(self, kind: int, body: bytes, descriptor: int | None) -> Call:
+        self._forget_call()
+        limits = self._host.limits
+        earlier, self._run = self._run, None
+        if descriptor is not None:
+            self._inputs = None
+            self._inputs = attach(descriptor, limits.request_bytes)
+        if kind != RUN:
+            raise InvalidRequest(f"a frame of kind {kind} is no request; expected {RUN}")
+        run = self._run = frames.decode(body, Run, "the request") if body else earlier
+        if run is None:
+            raise InvalidRequest("an empty request repeats the last one, but there is none")
+        if any(tensor.items is not None or tensor.dtype == OTHER for tensor in run.inputs):
+            raise InvalidRequest("inputs must be plain tensors")
+        inputs = {tensor.name: value_of(tensor, self._inputs) for tensor in run.inputs}
+        if len(inputs) < len(run.inputs):
+            raise InvalidRequest("an input is given twice")
+        timeout = min(run.timeout or limits.request_timeout, limits.request_timeout)
+        call = self._call = Call(inputs, run.outputs, timeout, self._abandon)
+        call.time_segments = run.time_segments
+        self._repeatable = all(map(is_view, run.inputs))
+        return call
+
+    def _reply(self, call: Call, values: list[Any] | None, route: Route) -> tuple[bytes, int | None]:
+        assert self._run is not None
+        tensors, descriptor = self._result.outputs, None
+        if values is not None:
+            layout = Layout(zip(call.output_names, values, strict=True), self._run.inline)
+            if self._outputs is None or self._outputs.size < layout.size:
+                grown = SharedMemory(layout.size)
+                if self._outputs is not None:
+                    self._outputs.close()
+                self._outputs, descriptor = grown, grown.descriptor
+            layout.write(self._outputs.view)
+            tensors = layout.tensors
+            if all(map(is_view, tensors)):
+                call.outputs = {tensor.name: value_of(tensor, self._outputs.view) for tensor in tensors}
+        result = Result(tensors, route.name, route.reason, call.segment_seconds)
+        if descriptor is None and result == self._result:
+            return _UNCHANGED, None
+        self._result = result
+        return frames.frame(RESULT, msgspec.json.encode(result)), descriptor
+
+    def _refusal(self, error: Exception) -> bytes:
+        if isinstance(error, MemoryError):
+            error = OutOfMemory("the runner could not allocate memory for this request")
+        elif not isinstance(error, EdgedError):
+            log.error("a request failed unexpectedly", exc_info=error)
+            error = EdgedError(f"{type(error).__name__}: {error}")
+        self.model.counters.failed(self.model.first_choice.name, error.code)
+        return frames.frame(ERROR, msgspec.json.encode(Error(error.code, str(error))))
+
+    def _abandon(self, error: EdgedError) -> None:
+        with contextlib.suppress(OSError):
+            self.sock.send(self._refusal(error), socket.MSG_DONTWAIT)
+
+    def _forget_call(self) -> None:
+        call, self._call = self._call, None
+        if call is not None:
+            self.model.release(call)

@@ -1,0 +1,153 @@
+"""The runner's threads: commands from the supervisor, connections handed over, and the watch on deadlines."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import socket
+import threading
+import time
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import msgspec
+
+from edged.control import Command, Counts, Drop, Fault, Handover, Hello, Notice, Reply, Serve, Start, Tally
+from edged.errors import Busy, EdgedError
+from edged.protocol.frames import UPGRADE
+from edged.runtime.providers import offered
+from edged.runtime.runner.connection import Connection
+from edged.runtime.runner.served import Served
+
+log = logging.getLogger(__name__)
+
+WATCH_INTERVAL = 0.5
+_GREETING = f"HTTP/1.1 101 Switching Protocols\r\nConnection: Upgrade\r\nUpgrade: {UPGRADE}\r\n\r\n".encode()
+
+
+class Runner:
+    def __init__(self, control: socket.socket, handovers: socket.socket, busy: memoryview) -> None:
+        self.busy = busy
+        self._control = control
+        self._commands = control.makefile("rb")
+        self._handovers = handovers
+        self._send_lock = threading.Lock()
+        self._models: dict[str, Served] = {}
+        self._connections: set[Connection] = set()
+        start = msgspec.json.decode(self._commands.readline(), type=Start)
+        self.options, self.limits = start.runtime, start.limits
+        self.notify(Hello(offered(start.providers, self.options)))
+
+    def run(self) -> None:
+        """Returns when the supervisor has gone."""
+        _spawn(self._accept)
+        _spawn(self._watch)
+        for line in self._commands:
+            command = msgspec.json.decode(line, type=Command)
+            if isinstance(command.action, Serve | Drop):
+                _spawn(self._obey, command)
+            else:
+                self._obey(command)
+
+    def notify(self, notice: Notice) -> None:
+        with self._send_lock, contextlib.suppress(OSError):
+            self._control.sendall(msgspec.json.encode(notice) + b"\n")
+
+    def die(self, fault: Fault) -> NoReturn:
+        self._tally()
+        self.notify(fault)
+        os._exit(1)
+
+    def _obey(self, command: Command) -> None:
+        action, reply = command.action, Reply(command.id)
+        try:
+            if isinstance(action, Serve):
+                self._serve(action)
+            elif isinstance(action, Drop):
+                self._drop(action.name)
+            elif isinstance(action, Tally):
+                self._tally()
+            else:
+                self.limits = action
+        except EdgedError as error:
+            reply = Reply(command.id, error.code, str(error))
+        except Exception as error:
+            log.exception("a command failed unexpectedly")
+            reply = Reply(command.id, EdgedError.code, f"{type(error).__name__}: {error}")
+        self.notify(reply)
+
+    def _serve(self, order: Serve) -> None:
+        if model := self._models.get(order.name):
+            model.change(order)
+        else:
+            self._models[order.name] = Served(self, order)
+
+    def _drop(self, name: str) -> None:
+        if model := self._models.pop(name, None):
+            model.drop()
+            for connection in self._connections.copy():
+                if connection.model is model:
+                    # An answer on its way out still arrives; then the client asks the supervisor again.
+                    with contextlib.suppress(OSError):
+                        connection.sock.shutdown(socket.SHUT_RD)
+
+    def _tally(self) -> None:
+        counts = {}
+        for name, model in self._models.copy().items():
+            counts[name] = model.counters.drain()
+            counts[name].resident = model.first_choice.backend is not None
+        self.notify(Counts(counts))
+
+    def _accept(self) -> None:
+        while True:
+            message, descriptors, _, _ = socket.recv_fds(self._handovers, 4096, 1)
+            if not message:
+                return
+            for descriptor in descriptors:
+                sock = socket.socket(fileno=descriptor)
+                try:
+                    self._adopt(sock, msgspec.json.decode(message, type=Handover))
+                except (OSError, RuntimeError):
+                    sock.close()
+
+    def _adopt(self, sock: socket.socket, handover: Handover) -> None:
+        model = self._models.get(handover.name)
+        if model is None:
+            raise ConnectionAbortedError("the model left while its connection was on the way")
+        if handover.greet and len(self._connections) >= self.limits.connections:
+            message = f"the runner has {len(self._connections)} connections, which is limits.connections"
+            sock.send(_refusal(Busy(message)), socket.MSG_DONTWAIT)
+            raise ConnectionRefusedError(message)
+        if handover.greet:
+            sock.send(_GREETING, socket.MSG_DONTWAIT)
+        sock.setblocking(True)
+        connection = Connection(sock, model, self)
+        self._connections.add(connection)
+        _spawn(self._converse, connection)
+
+    def _converse(self, connection: Connection) -> None:
+        try:
+            connection.serve()
+        finally:
+            self._connections.discard(connection)
+            connection.sock.close()
+
+    def _watch(self) -> None:
+        while True:
+            time.sleep(WATCH_INTERVAL)
+            self._watch_once()
+
+    def _watch_once(self) -> None:
+        for model in self._models.copy().values():
+            model.watch(time.monotonic())
+
+
+def _refusal(error: EdgedError) -> bytes:
+    body = msgspec.json.encode({"error": str(error), "code": error.code})
+    head = f"HTTP/1.1 {error.http_status} Refused\r\nContent-Length: {len(body)}\r\nConnection: close\r\n\r\n"
+    return head.encode() + body
+
+
+def _spawn(target: Callable[..., None], *arguments: Any) -> None:
+    threading.Thread(target=target, args=arguments, daemon=True).start()

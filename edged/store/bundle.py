@@ -1,0 +1,104 @@
+"""One file that carries a model and its engines to another board: an uncompressed zip with a manifest.
+
+Members are named by their SHA-256 and only ever looked up by it, so no name in a bundle becomes a path.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import shutil
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct
+
+from edged.errors import InvalidRequest, StoreError
+from edged.store.cache import Entry, Key, Miss
+from edged.store.durable import explained, file_digest
+from edged.store.layout import Store
+from edged.store.ledger import Page
+from edged.store.registry import Record
+from edged.tasks import ENGINE_FILE
+
+FORMAT = 1
+_MANIFEST = "edged-bundle.json"
+
+
+class BundledEngine(Struct):
+    ingredients: dict[str, str]
+    checksum: str
+
+
+class Manifest(Struct, kw_only=True):
+    format: int = FORMAT
+    record: Record
+    # What the engines are tied to.
+    facts: dict[str, str]
+    engines: list[BundledEngine]
+    # With it, the other board arrives at the same segments without trying the builds that failed here.
+    ledger: Page
+
+
+class _Stamp(Struct):
+    format: int
+
+
+def write_bundle(
+    path: Path, store: Store, record: Record, facts: dict[str, str], keys: list[str], ledger: Page
+) -> None:
+    files, engines = {digest: store.blobs.checked(digest) for digest in record.blobs}, []
+    for key in keys:
+        entry = store.cache.check(key)
+        if isinstance(entry, Miss):
+            raise StoreError(f"an engine of {record.name!r} cannot be exported: {entry.detail}; rebuild the model")
+        checksum = entry.manifest.checksums[ENGINE_FILE]
+        files[checksum] = entry.folder / ENGINE_FILE
+        engines.append(BundledEngine(entry.manifest.key.ingredients, checksum))
+    manifest = Manifest(record=record, facts=facts, engines=engines, ledger=ledger)
+    with explained("write", path), zipfile.ZipFile(path, "w", strict_timestamps=False) as archive:
+        archive.writestr(_MANIFEST, msgspec.json.encode(manifest))
+        for digest, file in files.items():
+            archive.write(file, digest)
+
+
+def read_manifest(path: Path) -> Manifest:
+    with _opened(path) as archive:
+        text = archive.read(_MANIFEST)
+        if (version := msgspec.json.decode(text, type=_Stamp).format) > FORMAT:
+            raise InvalidRequest(f"the bundle has format {version}, and this edged reads up to {FORMAT}; upgrade edged")
+        return msgspec.json.decode(text, type=Manifest)
+
+
+def unpack(path: Path, store: Store, record: Record, engines: list[BundledEngine]) -> None:
+    with _opened(path) as archive:
+        for digest in record.blobs:
+            with archive.open(digest) as member:
+                _expect(digest, store.blobs.add(member))
+        for engine in engines:
+            key = Key("engine", engine.ingredients)
+            # An engine that is here already may be serving, and has been verified.
+            if isinstance(store.cache.check(key.digest), Entry):
+                continue
+            with store.scratch() as folder, archive.open(engine.checksum) as member:
+                with explained("write to", folder), (folder / ENGINE_FILE).open("wb") as file:
+                    shutil.copyfileobj(member, file)
+                _expect(engine.checksum, file_digest(folder / ENGINE_FILE))
+                store.cache.commit(key, folder)
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[zipfile.ZipFile]:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            if any(member.compress_type != zipfile.ZIP_STORED for member in archive.infolist()):
+                raise ValueError("it is compressed")
+            yield archive
+    except (zipfile.BadZipFile, msgspec.DecodeError, KeyError, ValueError, EOFError, RuntimeError, OSError) as error:
+        raise InvalidRequest(f"this is no intact bundle from `edgectl cache export`: {error}") from error
+
+
+def _expect(wanted: str, found: str) -> None:
+    if found != wanted:
+        raise ValueError(f"its member {wanted[:12]} fails its checksum")
