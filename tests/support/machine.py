@@ -61,7 +61,7 @@ class Machine:
         words = ["bash", "-euo", "pipefail", "-c", script]
         if user:
             words = ["runuser", "--login", user, "--command", script]
-        self.qemu.stdin.write(json.dumps(words).encode() + b"\n")
+        self.qemu.stdin.write(json.dumps(["timeout", str(PATIENCE), *words]).encode() + b"\n")
         self.qemu.stdin.flush()
         return Result(*self._reply())
 
@@ -77,6 +77,6 @@ class Machine:
             time.sleep(1)
 
     def _reply(self):
-        line = self.qemu.stdout.readline() if select.select([self.qemu.stdout], [], [], PATIENCE)[0] else b""
+        line = self.qemu.stdout.readline() if select.select([self.qemu.stdout], [], [], PATIENCE + 60)[0] else b""
         assert line, f"the machine does not answer. Its console:\n{self.console.read_text(errors='replace')[-4000:]}"
         return json.loads(line)

@@ -15,7 +15,7 @@ mmdebstrap --variant=essential --dpkgopt='path-exclude=/usr/share/doc/*' \
 cp -r "$wheels" "$root/wheels"
 pip=$(basename "$root"/usr/share/python-wheels/pip-*.whl)
 env -i PATH=/usr/sbin:/usr/bin chroot "$root" python3 "/usr/share/python-wheels/$pip/pip" install --quiet \
-    --break-system-packages --root-user-action=ignore --no-index --find-links /wheels \
+    --no-warn-script-location --break-system-packages --root-user-action=ignore --no-index --find-links /wheels \
     numpy onnx onnxruntime tensorrt-rtx-cu12
 rm -r "$root/wheels"
 systemd-machine-id-setup --root "$root"

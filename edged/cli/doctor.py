@@ -1,0 +1,77 @@
+"""`edgectl doctor`."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import threading
+import time
+from pathlib import Path
+
+import click
+import msgspec
+
+from edged.board.doctor.access import Accounts
+from edged.board.doctor.examination import examine
+from edged.board.doctor.finding import INSTALLER, Finding
+from edged.board.doctor.software import inspect_python
+from edged.cli.common import daemon, json_option, print_json, socket_option, socket_path
+from edged.client.transport import Transport
+from edged.errors import EdgedError
+from edged.status import ServerStatus
+from edged.text import counted, printable
+
+_PATIENCE = 30.0
+_COLOURS = {"ok": "green", "warning": "yellow", "problem": "red"}
+
+
+@click.command()
+@json_option
+@socket_option
+def doctor(as_json: bool) -> int:
+    """Check the installation, and say how to fix it.
+
+    It works with or without a daemon, and changes nothing. The exit status is 1 if there is a problem.
+
+    Example: edgectl doctor
+    """
+    root = Path("/")
+    python = inspect_python(Path(sys.executable), [Path(folder) for folder in sys.path])
+    server = ask_daemon(daemon(), _PATIENCE)
+    findings = examine(root, python, Accounts(root).of_this_process(), socket_path(), server)
+    if as_json:
+        print_json(findings)
+    else:
+        _show(findings)
+    return int(any(finding.level == "problem" for finding in findings))
+
+
+def ask_daemon(transport: Transport, patience: float) -> ServerStatus | None:
+    """In a thread that can be left behind: systemd accepts connections even for a daemon that hangs or cannot start."""
+    answers: list[ServerStatus] = []
+
+    def ask() -> None:
+        with contextlib.suppress(EdgedError, msgspec.ValidationError):
+            while not answers or answers[-1].device is None:
+                time.sleep(0.2 * bool(answers))
+                answers.append(msgspec.convert(transport.json("GET", "/v1/server"), ServerStatus))
+
+    thread = threading.Thread(target=ask, daemon=True)
+    thread.start()
+    thread.join(patience)
+    return answers[-1] if answers else None
+
+
+def _show(findings: list[Finding]) -> None:
+    width = max(len(finding.topic) for finding in findings)
+    for finding in findings:
+        level = f"{finding.level:<7}"
+        level = click.style(level, fg=_COLOURS[finding.level]) if not os.environ.get("NO_COLOR") else level
+        click.echo(f"{level}  {printable(finding.topic):<{width}}  {printable(finding.detail)}")
+        if finding.fix:
+            click.echo(f"{'fix:':>{width + 9}}  {printable(finding.fix)}")
+    levels = [finding.level for finding in findings]
+    click.echo(f"\n{counted(levels.count('problem'), 'problem')}, {counted(levels.count('warning'), 'warning')}")
+    if any(INSTALLER in (finding.fix or "") for finding in findings):
+        click.echo("tools/install.sh is in the checkout of edged.")
