@@ -58,7 +58,7 @@ def open_axes(specs: Sequence[TensorSpec], usage: Usage, given: Profile, samples
     axes = []
     for places in groups.values():
         named = [
-            Axis(((name, axis),), Choices(*((end[axis],) for end in (ends.min, ends.opt, ends.max))))
+            Axis(((name, axis),), Choices((ends.min[axis],), (ends.opt[axis],), (ends.max[axis],)))
             for name, axis in places
             if (ends := given.get(name))
         ]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -22,6 +23,7 @@ import onnxruntime
 VERSION: str = onnxruntime.__version__
 _TAKES_WEIGHTS_FOLDER = tuple(map(int, VERSION.split(".")[:2])) >= (1, 23)
 _FATAL_ONLY = 4
+_LONGEST_MESSAGE = 1500
 _NOISE = re.compile(
     r"\[ONNXRuntimeError\] : \d+ : \w+ : |Load model from \S+ failed:|This is an invalid model\. "
     r"|\S+\.(?:cc|h|cpp):\d+ (?:(?:[\w:<>,*& ]+? )?[\w:<>~]+\(.*?\)(?: const)?(?: \[with .*?\])? |[A-Z]\w+ )?"
@@ -74,7 +76,7 @@ def _translated() -> Iterator[None]:
         message = " ".join(_NOISE.sub("", str(error)).split())
         if "bad_alloc" in message or "Failed to allocate memory" in message:
             raise OutOfMemory(f"onnxruntime could not allocate memory: {message}") from error
-        raise CpuError(message) from error
+        raise CpuError(textwrap.shorten(message, _LONGEST_MESSAGE)) from error
 
 
 def _serialized(model: ModelProto, options: Any) -> bytes:

@@ -7,11 +7,9 @@ import functools
 import onnx
 from onnx import GraphProto, ModelProto, NodeProto
 
-from edged.graph.walk import all_nodes, bodies, reads
+from edged.graph.unstable import draws_at_random
+from edged.graph.walk import bodies, reads
 
-_RANDOM = frozenset(
-    {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
-)
 # The values of any input of these can decide a shape.
 _SIZED_BY_VALUES = frozenset(
     {"Compress", "ImageDecoder", "MelWeightMatrix", "NonMaxSuppression", "NonZero", "Range", "StringNormalizer"}
@@ -22,10 +20,6 @@ _SIZE_INPUTS = frozenset({"depth", "roi", "scales"})
 _INDEX_INPUTS = frozenset({"batch_indices", "indices", "I", "position_ids", "sequence_lens", "target"})
 
 
-def is_random(graph: GraphProto) -> bool:
-    return any(node.op_type in _RANDOM or (node.op_type == "Dropout" and node.input[2:]) for node in all_nodes(graph))
-
-
 def shapes_follow_inputs(model: ModelProto) -> bool:
     opset = next((each.version for each in model.opset_import if not each.domain), 1)
     # Names whose values, and names whose shapes, may change while the shapes of the inputs stay.
@@ -34,7 +28,7 @@ def shapes_follow_inputs(model: ModelProto) -> bool:
     def visit(graph: GraphProto) -> None:
         for node in graph.node:
             needed = reads(node)
-            varies = node.op_type in _RANDOM or not values.isdisjoint(needed)
+            varies = draws_at_random(node) or not values.isdisjoint(needed)
             resized = not shapes.isdisjoint(needed)
             if node.op_type == "If" and node.input[0] not in values:
                 for body in bodies(node):
@@ -44,7 +38,7 @@ def shapes_follow_inputs(model: ModelProto) -> bool:
             elif any(bodies(node)):
                 varies = resized = True
             elif varies:
-                resized |= not values.isdisjoint(_size_inputs(node, opset))
+                resized |= not values.isdisjoint(size_inputs(node, opset))
             if resized:
                 shapes.update(filter(None, node.output))
             if resized or (varies and node.op_type not in ("Shape", "Size")):
@@ -54,7 +48,8 @@ def shapes_follow_inputs(model: ModelProto) -> bool:
     return all(each.type.HasField("tensor_type") and each.name not in shapes for each in model.graph.output)
 
 
-def _size_inputs(node: NodeProto, opset: int) -> list[str]:
+def size_inputs(node: NodeProto, opset: int) -> list[str]:
+    """The inputs whose values can decide the shape of an output."""
     positions = None if node.domain else _size_positions(node.op_type, opset)
     return [name for index, name in enumerate(node.input) if positions is None or index in positions]
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -12,13 +13,13 @@ from onnx import ModelProto
 from edged.errors import InvalidModel
 from edged.graph.agreement import TOLERANCES, disagreement
 from edged.graph.cpu import VERSION, CpuError, CpuSession
-from edged.graph.dependence import is_random
 from edged.graph.reading import read_model
 from edged.graph.repair import open_sizes
 from edged.graph.repair.findings import merged, refusal
 from edged.graph.repair.inner_notes import without_annotations
 from edged.graph.repair.rules import repair_forms, repair_structure, repair_types
 from edged.graph.signature import check_sample, check_shapes, signature_of
+from edged.graph.unstable import draws_at_random
 from edged.graph.walk import all_nodes
 from edged.graph.weights import open_model, save_model
 from edged.jobs.trials import Findings, Run, Wishes, explore
@@ -68,11 +69,11 @@ class Mender:
         return mended
 
     def _try_out(self, model: ModelProto, repairs: list[Repair]) -> Mended:
-        try:
-            if any(not each.type.WhichOneof("value") for each in model.graph.output):
-                raise CpuError("an output has no declared type")
-            session = self._save_and_open(model)
-        except CpuError:
+        session = None
+        if all(each.type.WhichOneof("value") for each in model.graph.output):
+            with contextlib.suppress(CpuError):
+                session = self._save_and_open(model)
+        if session is None:
             self.tell("repairing types")
             model, retyped = repair_types(model)
             repairs = repairs + retyped
@@ -98,7 +99,7 @@ class Mender:
     def _changed_answer(self, original: ModelProto, mended: Mended) -> str | None:
         """None also where there is nothing to compare, as the original does not run."""
         runs: Sequence[Run] = mended.findings.runs
-        if not mended.repairs or not runs or is_random(mended.model.graph):
+        if not mended.repairs or not runs or any(map(draws_at_random, mended.model.graph.node)):
             return None
         self.tell("comparing with the model as it was")
         try:

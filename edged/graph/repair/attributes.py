@@ -19,7 +19,7 @@ def mistyped(node: NodeProto, opset: int) -> dict[str, AttributeProto]:
     for attribute in node.attribute if not node.domain else ():
         schemas = (schema_at(node.op_type, version) for version in (opset, *reversed(versions(node.op_type))))
         formal = next(filter(None, (schema and schema.attributes.get(attribute.name) for schema in schemas)), None)
-        kind = int(formal.type.value) if formal else attribute.type
+        kind = AttributeProto.AttributeType.Value(str(formal.type).rpartition(".")[2]) if formal else attribute.type
         if kind == attribute.type or kind not in _NUMERIC or attribute.type not in _NUMERIC:
             continue
         value = helper.get_attribute_value(attribute)
@@ -30,7 +30,7 @@ def mistyped(node: NodeProto, opset: int) -> dict[str, AttributeProto]:
         corrected[attribute.name] = helper.make_attribute(
             attribute.name,
             values[0] if kind in _SCALARS else values,
-            attr_type=AttributeProto.AttributeType.ValueType(kind),
+            attr_type=kind,
         )
     return corrected
 

@@ -51,8 +51,8 @@ def _branches(node: NodeProto, branches: Sequence[GraphProto], edit: Editor) -> 
 def _iteration(node: NodeProto, body: GraphProto, first: int, count: int, edit: Editor) -> None:
     """`count` values from input `first` on are carried from one round to the next."""
     if first:
-        for value, element in zip(body.input, (numbers.INT64, numbers.BOOL), strict=False):
-            value.type.tensor_type.elem_type = element
+        body.input[0].type.tensor_type.elem_type = numbers.INT64
+        body.input[1].type.tensor_type.elem_type = numbers.BOOL
     for position, value in list(enumerate(body.input))[first:]:
         given, declared = edit.element(node.input[position]), value.type.tensor_type.elem_type
         if common := _common(node, given, declared):

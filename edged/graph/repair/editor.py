@@ -9,7 +9,7 @@ from collections import ChainMap
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, TypeProto, helper, numpy_helper
@@ -35,7 +35,7 @@ class Change:
 
 
 class NeedsOpset(Exception):
-    """Ends a pass, to start it again at a later opset."""
+    """Ends a pass, to start it again at another opset."""
 
     def __init__(self, version: int, node: str) -> None:
         super().__init__(version, node)
@@ -61,10 +61,10 @@ class Scope:
 
 
 class Editor:
-    def __init__(self, model: ModelProto, opset: int, rules: Sequence[Rule], runtime: Runtime) -> None:
+    def __init__(self, model: ModelProto, opset: int, newest: int, rules: Sequence[Rule], runtime: Runtime) -> None:
         self.opsets = {each.domain: each.version for each in model.opset_import}
         self._declared, self.opsets[""] = self.opsets[""], opset
-        self.runtime = runtime
+        self.newest_opset, self.runtime = newest, runtime
         self.repairs: list[Repair] = []
         self.scope = Scope(model.graph)
         self.values = value_names(model.graph)
@@ -85,6 +85,10 @@ class Editor:
     def require(self, opset: int) -> None:
         if self.opset < opset:
             raise NeedsOpset(opset, self._subject)
+
+    def retreat_to(self, opset: int) -> NoReturn:
+        """Makes an earlier opset the newest that may be used."""
+        raise NeedsOpset(opset, self._subject)
 
     def rewrite(self, graph: GraphProto) -> Scope:
         """Puts each node of a graph, or of a body of the node in hand, through the rules."""
@@ -245,6 +249,15 @@ def altered(node: NodeProto, inputs: Sequence[str] | None = None, outputs: Seque
     copy.input[:] = node.input if inputs is None else inputs
     copy.output[:] = node.output if outputs is None else outputs
     return copy
+
+
+def set_attributes(node: NodeProto, settings: dict[str, Any]) -> None:
+    before = attributes_of(node)
+    for index in reversed(range(len(node.attribute))):
+        name = node.attribute[index].name
+        if name not in settings or settings[name] != before[name]:
+            del node.attribute[index]
+    node.attribute.extend(helper.make_attribute(*item) for item in settings.items() if item[1] != before.get(item[0]))
 
 
 def padded(names: Sequence[str], count: int) -> list[str]:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
-from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto
+from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, TypeProto
 
 from edged.graph.reading import check_limits, too_many
 from edged.graph.repair.findings import refusal
 from edged.graph.repair.names import Names, defined, value_names
-from edged.graph.repair.schemas import schema_at
+from edged.graph.repair.schemas import defaults_of, schema_at
 from edged.graph.walk import all_graphs, all_nodes, bodies
 from edged.graph.wire import too_deep
 from edged.plan import Repair
@@ -44,7 +45,9 @@ def repair(model: ModelProto, limits: GraphLimits) -> Iterator[Repair]:
             if (budget := budget - len(function.node) - 1) < -limits.nodes:
                 raise too_many(limits)
             node.name = node.name or names.fresh(node.op_type)
-            expanded = instantiate(function, node, {each.name: each for each in function.attribute_proto}, values.fresh)
+            expanded = _instantiate(
+                function, node, {each.name: each for each in function.attribute_proto}, values.fresh
+            )
             for inner in all_nodes(expanded):
                 inner.name = names.fresh(f"{node.name}/{inner.name or inner.op_type}")
             _share_opsets(function, expanded, opsets)
@@ -72,7 +75,26 @@ def _share_opsets(function: FunctionProto, expanded: GraphProto, opsets: dict[st
                 raise refusal(node, cause, "export the model with one opset")
 
 
-def instantiate(
+def by_definition(
+    node: NodeProto, opset: int, types: Mapping[str, TypeProto], fresh: Callable[[str], str]
+) -> GraphProto | None:
+    """A standard node in simpler operators, if the standard defines it so: for `opset`, else for the next after it."""
+    schema: Any = None if node.domain else schema_at(node.op_type, opset)
+    fixed = schema.function_opset_versions if schema else []
+    offered = sorted(fixed or schema.context_dependent_function_opset_versions) if schema else []
+    if not offered:
+        return None
+    version = max((each for each in offered if each <= opset), default=offered[0])
+    if fixed:
+        encoded = schema.get_function_with_opset_version(version)
+    else:
+        given = [types.get(name, TypeProto()).SerializeToString() for name in node.input]
+        encoded = schema.get_context_dependent_function_with_opset_version(version, node.SerializeToString(), given)
+    function = FunctionProto.FromString(encoded)
+    return _instantiate(function, node, defaults_of(schema), fresh) if function.node else None
+
+
+def _instantiate(
     function: FunctionProto, call: NodeProto, defaults: Mapping[str, AttributeProto], fresh: Callable[[str], str]
 ) -> GraphProto:
     """A graph with just the nodes that do the work of `call`."""

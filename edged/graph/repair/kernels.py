@@ -10,9 +10,9 @@ from edged.graph.cpu import VERSION
 from edged.graph.repair import numbers
 from edged.graph.repair.editor import Change, Editor, altered
 from edged.graph.repair.findings import refusal
+from edged.graph.repair.functions import by_definition
 from edged.graph.repair.inference import tensor_type
 from edged.graph.repair.operand_types import is_fixed_width
-from edged.graph.repair.runtime import usable_opset
 from edged.graph.repair.schemas import Operands, operand_groups, versions
 from edged.graph.signature import type_name
 from edged.graph.walk import bodies
@@ -24,6 +24,8 @@ _SIGN_BLIND = frozenset(
     {"Add", "CumSum", "Equal", "Expand", "Mul", "Pad", "ReduceSum", "Sub", "Tile", "Trilu", "Where"}
 )
 _MOST_TRIES = 32
+# Up to this opset, operators changed in ways that are only ever rewritten forwards.
+_LAST_CHANGE_OF_FORM = 21
 
 
 def apply(node: NodeProto, edit: Editor) -> Change | None:
@@ -54,16 +56,28 @@ def apply(node: NodeProto, edit: Editor) -> Change | None:
     for lossy in (False, True):
         if chosen := _types_with_kernel(node, groups, types, edit, lossy):
             return _compute_in(node, chosen, edit)
-        for version in versions(node.op_type) if not node.domain else ():
-            later = edit.opset < version <= usable_opset("")
-            if later and edit.runtime.ask(node, types, edit.opsets | {"": version}).verdict == "runs":
-                edit.require(version)
+        _try_other_opsets(node, types, edit)
+    if definition := by_definition(node, edit.opset, edit.scope.types, edit.values.fresh):
+        for inner in definition.node:
+            edit.emit_renamed(inner)
+        return Change(RULE, f"replaced {node.op_type} by its definition, as onnxruntime {VERSION} has no kernel for it")
     given = ", ".join(dict.fromkeys(type_name(edit.element(name)) for name in node.input if edit.element(name)))
     raise refusal(
         node,
         f"has no CPU kernel in onnxruntime {VERSION} for {given or 'its types'}, or for any type that can stand in",
         "export the model with other types or operators there, or upgrade onnxruntime",
     )
+
+
+def _try_other_opsets(node: NodeProto, types: list[TypeProto], edit: Editor) -> None:
+    """Kernels often lag behind the newest version of their operator."""
+    changes = versions(node.op_type) if not node.domain else ()
+    later = [version for version in changes if edit.opset < version <= edit.newest_opset]
+    earlier = [version - 1 for version in reversed(changes) if _LAST_CHANGE_OF_FORM < version <= edit.opset]
+    for version in (*later, *earlier):
+        if edit.runtime.ask(node, types, edit.opsets | {"": version}).verdict == "runs":
+            edit.require(version)
+            edit.retreat_to(version)
 
 
 def _types_with_kernel(
@@ -94,7 +108,7 @@ def _stand_ins(node: NodeProto, kind: int, lossy: bool) -> list[int]:
 
 def _compute_in(node: NodeProto, chosen: dict[Operands, int], edit: Editor) -> Change:
     before = {name: kind.tensor_type.elem_type for name, kind in edit.infer(node).items()}
-    inputs, steps = list(node.input), {}
+    inputs, steps = list(node.input), dict[tuple[int, int], None]()
     for group, kind in chosen.items():
         steps[edit.element(inputs[group.positions[0]]), kind] = None
         for position in group.positions:

@@ -17,7 +17,7 @@ _PLACEHOLDERS = ("-1", "?", "None")
 
 
 def repair(model: ModelProto) -> Iterator[Repair]:
-    changed = {}
+    changed: dict[str, None] = {}
     for graph in all_graphs(model.graph):
         for value in (*graph.input, *graph.output, *graph.value_info):
             for size in value.type.tensor_type.shape.dim:
@@ -29,7 +29,7 @@ def repair(model: ModelProto) -> Iterator[Repair]:
 
 
 def match_outputs(graph: GraphProto, answers: Iterable[Mapping[str, Array]]) -> Iterator[Repair]:
-    changed = {}
+    changed: dict[str, None] = {}
     for answer in answers:
         for output in graph.output:
             tensor = output.type.tensor_type

@@ -10,7 +10,6 @@ from edged.graph.repair import numbers
 from edged.graph.repair.editor import Change, Editor, altered
 from edged.graph.repair.findings import refusal
 from edged.graph.repair.numbers import BOOL, DOUBLE, FLOAT, FLOATS, INT32, INT64, INTEGERS, holds, holds_values
-from edged.graph.repair.runtime import usable_opset
 from edged.graph.repair.schemas import Operands, operand_groups, schema_at, versions
 from edged.graph.signature import type_name
 from edged.graph.usage import attributes_of
@@ -92,7 +91,7 @@ class _Mismatch:
     def _try_later_opset(self, element_type: int) -> None:
         for version in versions(self.node.op_type) if not self.node.domain else ():
             schema = schema_at(self.node.op_type, version)
-            if schema and self.edit.opset < version <= usable_opset(""):
+            if schema and self.edit.opset < version <= self.edit.newest_opset:
                 later = (each for each in operand_groups(self.node, schema) if each.positions == self.group.positions)
                 if any(element_type in each.allowed for each in later):
                     self.edit.require(version)

@@ -1,22 +1,18 @@
 """Rewrites a node whose form belongs to another opset than the model's.
 
-An older form is brought up to date. A newer one raises the model's opset, which makes the other nodes old. Beyond
-what the runtime takes, the standard's own definition in simpler operators stands in.
+An older form is brought up to date. A newer one raises the model's opset, which makes the other nodes old.
 """
 
 from __future__ import annotations
 
 from typing import Any
 
-from onnx import FunctionProto, NodeProto, TypeProto, helper
+from onnx import NodeProto
 from onnx.defs import OpSchema
 
-from edged.graph.cpu import VERSION
-from edged.graph.repair import numbers
-from edged.graph.repair.editor import Change, Editor, altered, padded
+from edged.graph.repair import newer_operators, numbers
+from edged.graph.repair.editor import Change, Editor, altered, padded, set_attributes
 from edged.graph.repair.findings import refusal
-from edged.graph.repair.functions import instantiate
-from edged.graph.repair.runtime import usable_opset
 from edged.graph.repair.schemas import fits, schema_at, versions
 from edged.graph.usage import attributes_of
 
@@ -48,8 +44,8 @@ def apply(node: NodeProto, edit: Editor) -> Change | None:
         return None
     written = _written_for(node, edit.written_for)
     if written > edit.opset:
-        if written > usable_opset(""):
-            return _without_new_features(node, written, edit)
+        if written > edit.newest_opset:
+            return newer_operators.lower(node, written, edit)
         edit.require(written)
     if written < _REDEFINED.get(node.op_type, 0) <= edit.opset:
         raise refusal(
@@ -65,7 +61,8 @@ def apply(node: NodeProto, edit: Editor) -> Change | None:
 def _written_for(node: NodeProto, declared: int) -> int:
     older = [version for version in reversed(versions(node.op_type)) if version < declared]
     newer = [version for version in versions(node.op_type) if version > declared]
-    return next((version for version in (declared, *older, *newer) if fits(node, version)), declared)
+    fitting = next((version for version in (declared, *older, *newer) if fits(node, version)), declared)
+    return max((version for version in versions(node.op_type) if version <= fitting), default=fitting)
 
 
 def _flat_softmax(node: NodeProto, edit: Editor) -> None:
@@ -109,18 +106,9 @@ def _update(node: NodeProto, written: int, edit: Editor) -> bool:
         return False
     updated = altered(node, inputs)
     updated.op_type = op_type
-    _set_attributes(updated, settings)
+    set_attributes(updated, settings)
     edit.emit(updated)
     return True
-
-
-def _set_attributes(node: NodeProto, settings: dict[str, Any]) -> None:
-    before = attributes_of(node)
-    for index in reversed(range(len(node.attribute))):
-        name = node.attribute[index].name
-        if name not in settings or settings[name] != before[name]:
-            del node.attribute[index]
-    node.attribute.extend(helper.make_attribute(*item) for item in settings.items() if item[1] != before.get(item[0]))
 
 
 def _resize_inputs(inputs: list[str], settings: dict[str, Any], edit: Editor) -> list[str]:
@@ -154,33 +142,3 @@ def _move_to_input(name: str, inputs: list[str], settings: dict[str, Any], schem
                 constant = edit.const(value, numbers.FLOAT if "tensor(float)" in formal.types else numbers.INT64)
             inputs += [""] * (position + 1 - len(inputs))
             inputs[position] = constant
-
-
-def _without_new_features(node: NodeProto, written: int, edit: Editor) -> Change:
-    schema = schema_at(node.op_type, written)
-    assert schema is not None
-    defaults = {name: each.default_value for name, each in schema.attributes.items() if each.default_value.type}
-    plain = altered(node)
-    usual = attributes_of(NodeProto(attribute=defaults.values()))
-    _set_attributes(plain, {name: value for name, value in attributes_of(node).items() if value != usual.get(name)})
-    if fits(plain, edit.opset):
-        edit.emit(plain)
-        return Change(RULE, f"left out attributes of a newer {node.op_type} that had their default values")
-    function = _definition(node, schema, edit)
-    if function is None:
-        cause = f"needs opset {written}, and onnxruntime {VERSION} stops at {usable_opset('')}"
-        raise refusal(node, cause, "upgrade onnxruntime, or export the model at an older opset")
-    edit.require(usable_opset("", written))
-    for inner in instantiate(function, node, defaults, edit.values.fresh).node:
-        edit.emit_renamed(inner)
-    return Change(RULE, f"replaced {node.op_type}, which is too new for onnxruntime {VERSION}, by its definition")
-
-
-def _definition(node: NodeProto, schema: OpSchema, edit: Editor) -> FunctionProto | None:
-    if schema.has_function:  # type: ignore[attr-defined]
-        return schema.function_body  # type: ignore[attr-defined, no-any-return]
-    if not schema.has_context_dependent_function:  # type: ignore[attr-defined]
-        return None
-    types = [edit.scope.types.get(name, TypeProto()).SerializeToString() for name in node.input]
-    encoded = schema.get_context_dependent_function(node.SerializeToString(), types)  # type: ignore[attr-defined]
-    return FunctionProto.FromString(encoded) if encoded else None

@@ -6,8 +6,10 @@ from collections.abc import Sequence
 
 from onnx import ModelProto
 
+from edged.graph.cpu import VERSION
 from edged.graph.repair import (
     attributes,
+    batch_first,
     control_flow,
     functions,
     inner_notes,
@@ -24,7 +26,7 @@ from edged.graph.repair import (
     weight_inputs,
 )
 from edged.graph.repair.editor import Editor, NeedsOpset, Rule
-from edged.graph.repair.runtime import Runtime
+from edged.graph.repair.runtime import Runtime, usable_opset
 from edged.graph.walk import all_nodes
 from edged.plan import Repair
 from edged.tasks import GraphLimits
@@ -51,12 +53,16 @@ def repair_forms(model: ModelProto) -> tuple[ModelProto, list[Repair]]:
         or attributes.mistyped(node, version)
         for node in all_nodes(model.graph)
     ]
-    return _rewrite(model, [*_FORM_RULES, control_flow.enter]) if any(odd) else (model, [])
+    if any(odd) or usable_opset("", version) < version:
+        return _rewrite(model, [*_FORM_RULES, control_flow.enter])
+    return model, []
 
 
 def repair_types(model: ModelProto) -> tuple[ModelProto, list[Repair]]:
     """For a model that the runtime would not open."""
-    return _rewrite(model, [*_FORM_RULES, operand_types.apply, kernels.apply, control_flow.apply], settle=True)
+    return _rewrite(
+        model, [*_FORM_RULES, batch_first.apply, operand_types.apply, kernels.apply, control_flow.apply], settle=True
+    )
 
 
 def _opset_of(model: ModelProto) -> int:
@@ -65,11 +71,12 @@ def _opset_of(model: ModelProto) -> int:
 
 def _rewrite(original: ModelProto, rules: Sequence[Rule], settle: bool = False) -> tuple[ModelProto, list[Repair]]:
     declared, runtime = _opset_of(original), Runtime()
-    version, causes = max(declared, _OLDEST_OPSET), []
+    newest = usable_opset("")
+    version, causes = min(max(declared, _OLDEST_OPSET), newest), list[str]()
     while True:
         model = ModelProto()
         model.CopyFrom(original)
-        edit = Editor(model, version, rules, runtime)
+        edit = Editor(model, version, newest, rules, runtime)
         try:
             with edit.within(edit.rewrite(model.graph), ""):
                 if settle:
@@ -77,12 +84,16 @@ def _rewrite(original: ModelProto, rules: Sequence[Rule], settle: bool = False) 
                     edit.drop_unread_casts()
             break
         except NeedsOpset as need:
+            newest = need.version if need.version < version else newest
             version, causes = need.version, [*causes, need.node]
     used = {"", *(node.domain for node in all_nodes(model.graph))}
     model.ClearField("opset_import")
     for domain in (domain for domain in edit.opsets if domain in used):
         model.opset_import.add(domain=domain, version=edit.opsets[domain])
-    raised = (
-        [Repair(opset.RULE, causes, f"raised the opset from {declared} to {version}")] if version > declared else []
-    )
-    return model, [*raised, *edit.repairs]
+    if version == declared:
+        return model, edit.repairs
+    detail = f"{'raised' if version > declared else 'lowered'} the opset from {declared} to {version}"
+    return model, [
+        Repair(opset.RULE, causes, detail if causes else f"{detail}, for onnxruntime {VERSION}"),
+        *edit.repairs,
+    ]

@@ -6,7 +6,7 @@ import functools
 from dataclasses import dataclass
 
 import onnx
-from onnx import NodeProto, TensorProto
+from onnx import AttributeProto, NodeProto, TensorProto
 from onnx.defs import OpSchema
 
 _RETIRED = ("Scatter", "Upsample")
@@ -43,6 +43,10 @@ def versions(op_type: str) -> tuple[int, ...]:
     """The opsets in which a standard operator appeared or changed."""
     schemas = (schema_at(op_type, version) for version in range(1, onnx.defs.onnx_opset_version() + 1))
     return tuple(sorted({schema.since_version for schema in schemas if schema}))
+
+
+def defaults_of(schema: OpSchema) -> dict[str, AttributeProto]:
+    return {name: each.default_value for name, each in schema.attributes.items() if each.default_value.type}
 
 
 def fits(node: NodeProto, version: int) -> bool:

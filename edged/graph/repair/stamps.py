@@ -47,6 +47,9 @@ def repair(model: ModelProto) -> Iterator[Repair]:
             # onnxruntime, too, takes its newest for an opset that is left out.
             version = usable_opset(domain) if name.startswith(_LONG_NAME) else 1
             yield Repair(RULE, [], f"added the missing import of {name} {version}")
+        elif not domain:
+            # Lowering this one may take changes to nodes, which the opset rule makes.
+            version = declared[domain]
         elif (version := usable_opset(domain, declared[domain])) < declared[domain]:
             yield Repair(RULE, [], f"lowered {name} from {declared[domain]} to {version}, for onnxruntime {VERSION}")
         model.opset_import.add(domain=domain, version=version)

@@ -1,0 +1,53 @@
+"""Rewrites a node from an opset beyond what the runtime takes, so that it means the same in the model's."""
+
+from __future__ import annotations
+
+from onnx import NodeProto
+from onnx.defs import OpSchema
+
+from edged.graph.cpu import VERSION
+from edged.graph.repair.editor import Change, Editor, altered, set_attributes
+from edged.graph.repair.findings import refusal
+from edged.graph.repair.functions import by_definition
+from edged.graph.repair.schemas import defaults_of, fits, schema_at
+from edged.graph.usage import attributes_of
+from edged.graph.walk import bodies
+
+RULE = "newer-operator"
+
+
+def lower(node: NodeProto, written: int, edit: Editor) -> Change | None:
+    new, old = schema_at(node.op_type, written), schema_at(node.op_type, edit.opset)
+    if new is None or (old and old.since_version == new.since_version):
+        return None
+    usual, settings = attributes_of(NodeProto(attribute=defaults_of(new).values())), attributes_of(node)
+    known = old.attributes if old else {}
+    plain = altered(node)
+    set_attributes(plain, {name: each for name, each in settings.items() if name in known or each != usual.get(name)})
+    usable = old is not None and fits(plain, edit.opset) and not _has_new_mode(plain, old, new)
+    # The default of a new attribute may differ from what the operator did before. Its definition is exact.
+    if not usable or known.keys() != new.attributes.keys() or (old and old.doc != new.doc):
+        definition = by_definition(node, written, edit.scope.types, edit.values.fresh)
+        if definition and not (usable and any(any(bodies(inner)) for inner in definition.node)):
+            edit.require(edit.newest_opset)
+            for inner in definition.node:
+                edit.emit_renamed(inner)
+            return Change(RULE, f"replaced {node.op_type} of opset {new.since_version} by its definition")
+    if not usable:
+        cause = f"needs opset {new.since_version}, and onnxruntime {VERSION} runs this model up to {edit.newest_opset}"
+        raise refusal(node, cause, "upgrade onnxruntime, or export the model at an older opset")
+    if plain == node:
+        return None
+    edit.emit(plain)
+    return Change(RULE, f"left out new attributes of {node.op_type} that had their default values")
+
+
+def _has_new_mode(node: NodeProto, old: OpSchema, new: OpSchema) -> bool:
+    """onnxruntime takes a mode that it does not know for the default one."""
+    return any(
+        isinstance(value, str)
+        and name in new.attributes
+        and value in new.attributes[name].description
+        and value not in old.attributes[name].description
+        for name, value in attributes_of(node).items()
+    )
