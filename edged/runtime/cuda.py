@@ -24,7 +24,8 @@ class DeviceFacts(NamedTuple):
     name: str
     compute_capability: str
     multiprocessors: int
-    memory_bytes: int
+    # Whether its memory is the board's own, as on every Jetson.
+    integrated: bool
     # The newest CUDA that the driver supports, such as "12.6".
     driver: str
 
@@ -58,7 +59,7 @@ def device_facts() -> DeviceFacts:
             name=device.name(),
             compute_capability="{}.{}".format(*device.compute_capability()),
             multiprocessors=device.get_attribute(module.device_attribute.MULTIPROCESSOR_COUNT),
-            memory_bytes=device.total_memory(),
+            integrated=bool(device.get_attribute(module.device_attribute.INTEGRATED)),
             driver=f"{major}.{minor // 10}",
         )
     except module.Error as error:
@@ -152,7 +153,7 @@ class Pins:
 
     def __init__(self, arrays: Iterable[Array]) -> None:
         self._arrays = list(arrays)
-        self._addresses = []
+        self._addresses: list[int] = []
         with suppress(DeviceFault, OutOfMemory, OSError), current():
             for start, end in spans(self._arrays):
                 if _libcuda().cuMemHostRegister_v2(ctypes.c_void_p(start), ctypes.c_size_t(end - start), 0) == 0:
@@ -160,9 +161,9 @@ class Pins:
 
     def close(self) -> None:
         with suppress(DeviceFault, OutOfMemory), current():
-            while self._addresses:
-                _libcuda().cuMemHostUnregister(ctypes.c_void_p(self._addresses.pop()))
-        self._arrays = []
+            for address in self._addresses:
+                _libcuda().cuMemHostUnregister(ctypes.c_void_p(address))
+        self._arrays, self._addresses = [], []
 
 
 def spans(arrays: Iterable[Array]) -> list[tuple[int, int]]:

@@ -110,10 +110,11 @@ class DeviceWorkspace(Workspace):
         names = list(names)
         absent = {name: self.device[name] for name in names if name not in self.host}
         if absent:
-            copies = [self._download(tensor, np.empty(tensor.shape, tensor.dtype)) for tensor in absent.values()]
+            copies = {name: np.empty(tensor.shape, tensor.dtype) for name, tensor in absent.items()}
+            for name, tensor in absent.items():
+                self._download(tensor, copies[name])
             self.synchronize()
-            for (name, tensor), copy in zip(absent.items(), copies, strict=True):
-                self.host[name] = copy.astype(tensor.planned, copy=False)
+            self.host.update({name: copy.astype(absent[name].planned, copy=False) for name, copy in copies.items()})
         return super().fetch(names)
 
     def fetch_into(self, arrays: Mapping[str, Array]) -> None:
@@ -127,11 +128,9 @@ class DeviceWorkspace(Workspace):
                 self._download(tensor, array)
         super().fetch_into(rest)
 
-    def _download(self, tensor: DeviceTensor, array: Array) -> Array:
+    def _download(self, tensor: DeviceTensor, array: Array) -> None:
         if array.size:
-            self.hold(array)
             self._driver.memcpy_dtoh_async(array, tensor.pointer, self._stream)
-        return array
 
     def close(self) -> None:
         for buffer in (self.activations, *self._buffers.values()):

@@ -66,24 +66,23 @@ class EngineStage:
         self.activation_bytes = self._library.activation_bytes(self._engine)
 
     def _ports(self, mode: str, specs: list[TensorSpec]) -> list[_Port]:
-        engine, planned, ports = self._engine, {spec.name: spec for spec in specs}, []
-        for name in map(engine.get_tensor_name, range(engine.num_io_tensors)):
-            if engine.get_tensor_mode(name).name != mode:
-                continue
-            if (spec := planned.get(name)) is None:
-                raise self._fault(f"has an {mode.lower()} {name!r} that the plan does not know")
-            dtype, shape = self._library.numpy_dtype(engine.get_tensor_dtype(name)), _sizes(engine, name)
-            wider = [wide for wide, narrow in NARROWED.items() if narrow == dtype]
-            if spec.dtype not in [each.name for each in (dtype, *wider)]:
-                raise self._fault(f"has {name!r} as {dtype}, and the plan as {spec.dtype}")
-            if shape is None or (spec.shape is not None and len(spec.shape) != len(shape)):
-                raise self._fault(f"has {name!r} as {shape_text(shape)}, and the plan as {shape_text(spec.shape)}")
-            if engine.get_tensor_format(name).name != "LINEAR":
-                raise self._fault(f"does not keep {name!r} in row-major order")
-            ports.append(
-                _Port(name, dtype, np.dtype(spec.dtype), shape, engine.get_tensor_location(name).name == "HOST")
-            )
-        return ports
+        planned = {spec.name: spec for spec in specs}
+        names = [self._engine.get_tensor_name(index) for index in range(self._engine.num_io_tensors)]
+        names = [name for name in names if self._engine.get_tensor_mode(name).name == mode]
+        if unknown := [name for name in names if name not in planned]:
+            raise self._fault(f"has an {mode.lower()} {unknown[0]!r} that the plan does not know")
+        return [self._port(name, planned[name]) for name in names]
+
+    def _port(self, name: str, spec: TensorSpec) -> _Port:
+        dtype, shape = self._library.numpy_dtype(self._engine.get_tensor_dtype(name)), _sizes(self._engine, name)
+        wider = [wide for wide, narrow in NARROWED.items() if narrow == dtype]
+        if spec.dtype not in [each.name for each in (dtype, *wider)]:
+            raise self._fault(f"has {name!r} as {dtype}, and the plan as {spec.dtype}")
+        if shape is None or (spec.shape is not None and len(spec.shape) != len(shape)):
+            raise self._fault(f"has {name!r} as {shape_text(shape)}, and the plan as {shape_text(spec.shape)}")
+        if self._engine.get_tensor_format(name).name != "LINEAR":
+            raise self._fault(f"does not keep {name!r} in row-major order")
+        return _Port(name, dtype, np.dtype(spec.dtype), shape, self._engine.get_tensor_location(name).name == "HOST")
 
     def _range(self, port: _Port) -> ShapeRange:
         if -1 not in port.shape:

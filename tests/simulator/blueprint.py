@@ -59,6 +59,7 @@ class Blueprint:
         for node in model.graph.node:
             if node.op_type in _DATA_DEPENDENT or self.data_dependent.intersection(node.input):
                 self.data_dependent.update(node.output)
+        self.shape_results = {node.output[0] for node in model.graph.node if node.op_type == "Shape"}
         self._shapes = {}
 
     @functools.cached_property

@@ -90,11 +90,8 @@ def _device_api(gpu):
         def compute_capability(self):
             return (8, 7)
 
-        def total_memory(self):
-            return _TOTAL_MEMORY
-
         def get_attribute(self, attribute):
-            return {attributes.MULTIPROCESSOR_COUNT: 8}[attribute]
+            return {attributes.MULTIPROCESSOR_COUNT: 8, attributes.INTEGRATED: 1}[attribute]
 
         def retain_primary_context(self):
             return Context()
@@ -109,7 +106,7 @@ def _device_api(gpu):
             if gpu.fault("synchronize"):
                 raise Error("cuStreamSynchronize failed: unknown error")
 
-    attributes = enum.Enum("device_attribute", ["MULTIPROCESSOR_COUNT"])
+    attributes = enum.Enum("device_attribute", ["MULTIPROCESSOR_COUNT", "INTEGRATED"])
     return {
         "init": lambda: started.append(True),
         "get_driver_version": lambda: 12060,

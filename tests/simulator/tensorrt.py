@@ -29,7 +29,11 @@ def facade(real, gpu):
 def _recording(real, device):
     sources = {}
 
-    class OnnxParser(real.OnnxParser):
+    class Quiet:
+        def __del__(self):
+            """The bindings' own only warns that it is deprecated, and Python calls it for a subclass."""
+
+    class OnnxParser(Quiet, real.OnnxParser):
         def __init__(self, network, logger):
             super().__init__(network, logger)
             self._network = id(network)
@@ -38,7 +42,7 @@ def _recording(real, device):
             sources[self._network] = path
             return super().parse_from_file(path)
 
-    class Builder(real.Builder):
+    class Builder(Quiet, real.Builder):
         _profile = None
 
         def create_optimization_profile(self):
@@ -145,6 +149,13 @@ class _Engine:
 
 
 class Engine8(_Engine):
+    """int64 becomes int32, and an output that is a shape is written by the CPU."""
+
+    def __init__(self, world, blueprint):
+        super().__init__(world, blueprint)
+        for name in blueprint.shape_results & self._ports.keys():
+            self._ports[name] = self._ports[name]._replace(on_host=True)
+
     @property
     def device_memory_size(self):
         return self._activation_bytes

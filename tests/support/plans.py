@@ -1,10 +1,11 @@
 """Plans that are cut by hand, with engines from the real builder."""
 
+import numpy as np
 from onnx import helper
 
 from edged.compiler.builder import BuildSettings, build_engine
 from edged.plan import SEQUENCE, Plan, Segment, ShapeRange, Signature, TensorSpec
-from tests.support.graphs import save
+from tests.support.graphs import parse, save
 
 
 def span(low, high):
@@ -58,3 +59,21 @@ def plan_of(*segments):
         [spec for name, spec in given.items() if name not in taken],
     )
     return Plan(segments=list(segments), signature=signature, profile={}, tensorrt_work_share=0.0)
+
+
+def mixed_plan(folder):
+    """Two engines around a fallback segment, for 0 to 8 rows. The last also reads the input and the first's output."""
+    rows = span([0, 4], [8, 4])
+    first = parse("(float[N,4] x) => (float[N,4] squared) { squared = Mul(x, x) }")
+    middle = parse("(float[N,4] squared) => (float[N,4] wave) { wave = Sin(squared) }")
+    last = parse("""(float[N,4] x, float[N,4] squared, float[N,4] wave) => (float[N,4] y) {
+        total = Add(wave, squared)  y = Mul(total, x) }""")
+    return plan_of(
+        engine(folder, first, {"x": rows}),
+        fallback(folder, middle),
+        engine(folder, last, dict.fromkeys(["x", "squared", "wave"], rows)),
+    )
+
+
+def mixed_answer(x):
+    return (np.sin(x * x) + x * x) * x

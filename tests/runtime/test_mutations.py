@@ -1,0 +1,99 @@
+"""The simulated device is strict enough: without any one synchronise, free or hold, a plan's life goes wrong."""
+
+import contextlib
+import gc
+import inspect
+import re
+import types
+
+import numpy as np
+import pytest
+from msgspec.structs import replace
+
+from edged.errors import EdgedError
+from edged.plan import RuntimeOptions
+from edged.runtime import cuda, device_workspace, engine, executor, session_stages
+from tests.simulator import simulated
+from tests.simulator.gpu import Violation
+from tests.support import plans
+from tests.support.graphs import parse, seeded
+
+GUARDS = re.compile(
+    r"(self|workspace|buffer|allocation|stage|_libcuda\(\))[\w.]*\.(synchronize|free|hold|close|cuMemHostUnregister)\(.*\)"
+)
+MUTATIONS = [
+    pytest.param(module, number, id=f"{module.__name__.rpartition('.')[2]}:{number}:{line.strip()}")
+    for module in (cuda, device_workspace, engine, executor, session_stages)
+    for number, line in enumerate(inspect.getsource(module).splitlines(), 1)
+    if GUARDS.fullmatch(line.strip())
+]
+
+
+@pytest.fixture(scope="module")
+def built(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("mutations")
+    measure = parse("""(float[N,4] y, int64[1] more) => (int64[2] size, int64[1] less) {
+        size = Shape(y)  less = Neg(more) }""")
+    with simulated(folder) as device, device.in_this_process():
+        segments = plans.mixed_plan(folder).segments
+        return folder, plans.plan_of(*segments, plans.engine(folder, measure, {"y": plans.span([0, 4], [8, 4])}))
+
+
+def live(folder, plan):
+    with simulated(folder, api="8.6", engine_node_seconds=1000) as device, device.in_this_process():
+        backend = executor.open_plan(plan, "cuda", RuntimeOptions())
+        for rows in (1, 8):
+            inputs = {"x": seeded(rows, 4), "more": np.array([rows])}
+            y, size, less = backend.run(inputs, ["y", "size", "less"])
+            assert np.allclose(y, plans.mixed_answer(inputs["x"]))
+            assert (size.tolist(), less.tolist()) == ([rows, 4], [-rows])
+        assert [round(seconds, -3) for seconds in backend.time_segments(inputs)] == [1000, 0, 2000, 2000]
+        call = backend.bind(inputs, {"y": (bound := np.zeros_like(y))})
+        call.run()
+        assert np.array_equal(bound, y)
+        call.close()
+        # Their tracebacks refer to the stages, so that only closing these returns their memory.
+        failures = [failure(device, "engine", "fail", backend.run, inputs, ["y"])]
+        backend.close()
+        failures.append(failure(device, "alloc", "oom", executor.open_plan, plan, "cuda", RuntimeOptions()))
+        mismatched = plans.plan_of(replace(plan.segments[0], inputs=[]))
+        failures.append(pytest.raises(EdgedError, executor.open_plan, mismatched, "cuda", RuntimeOptions()))
+        assert not device.usage()
+
+
+def failure(device, site, kind, call, *arguments):
+    device.inject(site, kind)
+    return pytest.raises(EdgedError, call, *arguments)
+
+
+def test_the_unchanged_code_lives_well(built):
+    live(*built)
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.parametrize(("module", "number"), MUTATIONS)
+def test_removing_a_line_is_noticed(built, module, number):
+    with without_line(module, number), pytest.raises((AssertionError, Violation)):
+        live(*built)
+    gc.collect()
+
+
+@contextlib.contextmanager
+def without_line(module, number):
+    lines = inspect.getsource(module).splitlines()
+    lines[number - 1] = re.sub(r"\S.*", "pass", lines[number - 1])
+    changed = {code.co_firstlineno: code for code in _codes(compile("\n".join(lines), module.__file__, "exec"))}
+    owners = [kind for kind in vars(module).values() if inspect.isclass(kind) and kind.__module__ == module.__name__]
+    with pytest.MonkeyPatch.context() as patch:
+        for owner in owners:
+            for function in filter(inspect.isfunction, map(inspect.unwrap, vars(owner).values())):
+                if any(line == number for *_, line in function.__code__.co_lines()):
+                    patch.setattr(function, "__code__", changed[function.__code__.co_firstlineno])
+        yield
+
+
+def _codes(code):
+    for inner in code.co_consts:
+        if isinstance(inner, types.CodeType):
+            yield from _codes(inner)
+            yield inner
