@@ -18,7 +18,7 @@ from edged.graph.weights import extent, inlined, is_external, point_at
 from edged.tensorfile import Array
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-import onnxruntime
+import onnxruntime as onnxruntime
 
 VERSION: str = onnxruntime.__version__
 _TAKES_WEIGHTS_FOLDER = tuple(map(int, VERSION.split(".")[:2])) >= (1, 23)
