@@ -91,8 +91,8 @@ def test_as_many_detections_but_other_ones_are_a_mismatch():
 
 
 def test_ties_among_integers_keep_their_order():
-    model = parse("(int64[3] x) => (int64 y) { y = ArgMax<keepdims=0>(x) }")
-    assert review(model, {"x": np.array([1, 9, 9])}, {"y": np.array(2)}).wrong
+    model = parse("(int32[3] x) => (int64 y) { y = ArgMax<keepdims=0>(x) }")
+    assert review(model, {"x": np.int32([1, 9, 9])}, {"y": np.array(2)}).wrong
 
 
 NOISY = (
