@@ -15,7 +15,7 @@ from edged.store.layout import Store
 from edged.store.ledger import Ledger
 from edged.tasks import MODEL_FILE, CompileTask, EngineBuilt, Lookup, PrepareTask, Source
 from edged.tensorfile import load_tensors, save_tensors
-from tests.support.graphs import save
+from tests.support.graphs import parse, save, seeded
 
 
 class Compilation:
@@ -75,6 +75,12 @@ class Compilation:
             want = whole.run(inputs)
             assert disagreement(dict(zip(want, backend.run(inputs, list(want)), strict=True)), want, 1e-3) is None
         backend.close()
+
+
+def matmul_chain(length, width=8):
+    steps = " ".join(f"m{n} = MatMul({f'm{n - 1}' if n else 'x'}, w{n})" for n in range(length))
+    weights = {f"w{n}": seeded(width, width, seed=n, scale=width**-0.5) for n in range(length)}
+    return parse(f"(float[1,{width}] x) => (float[1,{width}] m{length - 1}) {{ {steps} }}", **weights)
 
 
 def layout(plan):

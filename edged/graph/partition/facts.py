@@ -5,27 +5,18 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Sequence
 
-from onnx import ValueInfoProto
+from onnx import NodeProto, ValueInfoProto
 
+from edged.graph.dependence import size_inputs
 from edged.graph.partition.flow import Flow
 from edged.graph.partition.survey import Seen, Survey
 from edged.graph.partition.types import Values, dtype_of, fixed_shape, sizes_of, with_sizes
 from edged.graph.signature import fits
+from edged.graph.unstable import draws_at_random
 from edged.graph.walk import bodies
 from edged.plan import OTHER, Profile, Shape, ShapeRange, TensorSpec
 
 SHAPE_READERS = ("Shape", "Size")
-# For each operator, the inputs whose values decide the shape of its result.
-_DECIDING = {
-    **dict.fromkeys(["NonZero", "Unique", "ConstantOfShape", "HannWindow", "HammingWindow", "BlackmanWindow"], (0,)),
-    **dict.fromkeys(["Reshape", "Expand", "Tile", "TopK", "OneHot", "Compress", "Split", "Upsample"], (1,)),
-    **dict.fromkeys(["Squeeze", "Unsqueeze", "CenterCropPad", "Col2Im", "AffineGrid", "DFT"], (1,)),
-    **dict.fromkeys(["Range", "NonMaxSuppression"], (0, 1, 2)),
-    **dict.fromkeys(["Pad", "STFT"], (1, 3)),
-    "Resize": (1, 2, 3),
-    "Slice": (1, 2, 3, 4),
-    "MaxUnpool": (2,),
-}
 _LEAST_ROOM = 64
 _UNSEEN = Seen()
 
@@ -107,10 +98,9 @@ class Facts:
         for node, reads, writes in zip(flow.nodes, flow.reads, flow.writes, strict=True):
             inherits = not self._open.isdisjoint(reads)
             from_data = inherits if node.op_type in SHAPE_READERS else not self.data.isdisjoint(reads)
-            if from_data or node.op_type.startswith("Random"):
+            if from_data or draws_at_random(node):
                 self.data.update(writes)
-            deciding = reads if any(bodies(node)) else _deciding_inputs(node.op_type, node.input)
-            opens = not self.data.isdisjoint(deciding)
+            opens = not self.data.isdisjoint(self._deciders(node, reads))
             for name in writes if opens or inherits else ():
                 if fixed_shape(self.values.get(name)) is None:
                     self._open.add(name)
@@ -126,14 +116,12 @@ class Facts:
     def _trace_deciders(self) -> None:
         flow = self.flow
         for node, reads, writes in reversed(list(zip(flow.nodes, flow.reads, flow.writes, strict=True))):
-            self._deciding.update(_deciding_inputs(node.op_type, node.input))
-            if any(bodies(node)) or (node.op_type not in SHAPE_READERS and not self._deciding.isdisjoint(writes)):
-                self._deciding.update(reads)
+            passed_on = node.op_type not in SHAPE_READERS and not self._deciding.isdisjoint(writes)
+            self._deciding.update(reads if passed_on else self._deciders(node, reads))
 
-
-def _deciding_inputs(op_type: str, inputs: Sequence[str]) -> list[str]:
-    places = (1,) if op_type.startswith("Reduce") else _DECIDING.get(op_type, ())
-    return [inputs[place] for place in places if place < len(inputs)]
+    def _deciders(self, node: NodeProto, reads: list[str]) -> list[str]:
+        """The vendor operators that are left after repair are layers, whose shapes follow those of their inputs."""
+        return reads if any(bodies(node)) else [] if node.domain else size_inputs(node, self.flow.opset)
 
 
 def _span(rows: Sequence[Shape], loose: Collection[int]) -> ShapeRange | None:

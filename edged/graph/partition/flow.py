@@ -26,6 +26,7 @@ class Flow:
     def __init__(self, model: ModelProto) -> None:
         graph = model.graph
         self.model = model
+        self.opset = next((entry.version for entry in model.opset_import if not entry.domain), 1)
         self.nodes = list(graph.node)
         self.names = [node.name for node in self.nodes]
         self.positions = {name: index for index, name in enumerate(self.names)}
@@ -85,4 +86,4 @@ class Flow:
         source = self.model
         # Before IR version 4, every initializer had to be an input too.
         version = max(source.ir_version, 4)
-        return ModelProto(ir_version=version, opset_import=source.opset_import, functions=source.functions, graph=graph)
+        return ModelProto(ir_version=version, opset_import=source.opset_import, graph=graph)

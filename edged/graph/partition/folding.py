@@ -5,6 +5,7 @@ Only what holds for every input is folded. That a condition was the same in all 
 
 from __future__ import annotations
 
+import copy
 import math
 from pathlib import Path
 
@@ -14,10 +15,10 @@ from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_h
 from edged.graph.cpu import CpuError
 from edged.graph.partition.editing import free_names, set_nodes
 from edged.graph.partition.flow import Flow
-from edged.graph.partition.riders import RANDOM
 from edged.graph.partition.slices import run_in_slices
-from edged.graph.partition.types import Sizes, Values, dtype_of, fixed_shape, infer, sizes_of
+from edged.graph.partition.types import Sizes, Values, dtype_of, fixed_shape, infer, is_consistent, sizes_of
 from edged.graph.repair.names import defined, rename
+from edged.graph.unstable import draws_at_random
 from edged.graph.walk import bodies
 from edged.graph.weights import INLINE_BYTES, point_at, to_array
 from edged.plan import Repair
@@ -36,6 +37,7 @@ def fold(model: ModelProto, spill: Path, threads: int = 1) -> tuple[list[Repair]
     """Edits the model, and returns what was done and the types of what is left. Large results go to `spill`."""
     graph = model.graph
     _lift_constants(graph)
+    unfolded = copy.deepcopy(model)
     folded: list[str] = []
     decided: list[str] = []
     types = infer(model)
@@ -47,6 +49,9 @@ def fold(model: ModelProto, spill: Path, threads: int = 1) -> tuple[list[Repair]
         if len(folded) + len(decided) == before:
             break
         types = infer(model)
+    if (folded or decided) and not is_consistent(model) and is_consistent(unfolded):
+        model.CopyFrom(unfolded)
+        return [], infer(model)
     _delay_constants(model)
     done = [
         Repair("fold-constants", folded, f"computed {counted(len(folded), 'node')} that no input affects"),
@@ -120,7 +125,7 @@ def _evaluate(model: ModelProto, types: Values, spill: Path, threads: int) -> li
 
 
 def _may_fold(node: NodeProto, types: Values) -> bool:
-    if node.domain or node.op_type in _KEPT or node.op_type in RANDOM or any(bodies(node)):
+    if node.domain or node.op_type in _KEPT or draws_at_random(node) or any(bodies(node)):
         return False
     if not all(name in types and dtype_of(types[name]) in _FOLDABLE_TYPES for name in node.output if name):
         return False

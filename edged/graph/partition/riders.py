@@ -4,17 +4,9 @@ from __future__ import annotations
 
 from edged.graph.partition.facts import SHAPE_READERS, Facts
 from edged.graph.partition.work import HEAVY
+from edged.graph.unstable import draws_at_random
 from edged.graph.walk import bodies
 
-RANDOM = {
-    "RandomNormal",
-    "RandomUniform",
-    "RandomNormalLike",
-    "RandomUniformLike",
-    "Multinomial",
-    "Bernoulli",
-    "Dropout",
-}
 _MOST_SIZES = 64
 
 
@@ -25,7 +17,7 @@ def find_riders(facts: Facts) -> set[int]:
     riders = set()
     for index, (node, reads, writes) in enumerate(zip(flow.nodes, flow.reads, flow.writes, strict=True)):
         op = node.op_type
-        if op in HEAVY or op in RANDOM or any(bodies(node)):
+        if op in HEAVY or draws_at_random(node) or any(bodies(node)):
             continue
         if constant.issuperset(reads):
             constant.update(writes)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 from collections.abc import Mapping, Sequence
 
 import onnx
@@ -14,25 +15,40 @@ from edged.plan import OTHER, SEQUENCE, Shape
 Values = dict[str, ValueInfoProto]
 Sizes = tuple[int | None, ...]
 
+_FAILURES = (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError)
+
 
 def infer(model: ModelProto, input_shapes: Mapping[str, Shape] | None = None) -> Values:
     """Only the inputs' declared shapes are believed: exporters leave stale ones everywhere else."""
-    bare = ModelProto()
-    bare.CopyFrom(model)
-    for graph in all_graphs(bare.graph):
-        graph.ClearField("value_info")
-        for value in graph.output:
-            if value.type.HasField("tensor_type"):
-                value.type.tensor_type.ClearField("shape")
+    bare = _without_notes(model)
     for value in bare.graph.input:
         if input_shapes and value.name in input_shapes:
             value.CopyFrom(with_sizes(value, input_shapes[value.name]))
-    with contextlib.suppress(onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError):
+    with contextlib.suppress(*_FAILURES):
         bare = onnx.shape_inference.infer_shapes(bare, data_prop=True)
     graph = bare.graph
     constants = [helper.make_tensor_value_info(t.name, t.data_type, t.dims) for t in graph.initializer]
     known = [*graph.output, *graph.value_info, *graph.input, *constants]
     return {value.name: value for value in known if _is_typed(value)}
+
+
+def is_consistent(model: ModelProto) -> bool:
+    """onnxruntime will not open a graph in which inference finds a fault, even one that its kernels would let pass."""
+    try:
+        onnx.shape_inference.infer_shapes(_without_notes(model), strict_mode=True)
+    except _FAILURES:
+        return False
+    return True
+
+
+def _without_notes(model: ModelProto) -> ModelProto:
+    bare = copy.deepcopy(model)
+    for graph in all_graphs(bare.graph):
+        graph.ClearField("value_info")
+        for value in graph.output:
+            if value.type.HasField("tensor_type"):
+                value.type.tensor_type.ClearField("shape")
+    return bare
 
 
 def _is_typed(value: ValueInfoProto) -> bool:

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Set
+import contextlib
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Set
 
 from edged.graph.partition.flow import Piece
 from edged.graph.partition.split import halves
 from edged.jobs.compilation.drawings import Drafter, Drawing
-from edged.jobs.compilation.journal import FAULTS, Journal
+from edged.jobs.compilation.journal import FAULTS, Journal, Ruling
+from edged.jobs.compilation.workshop import NoTrialsLeft
 from edged.store.ledger import Outcome
 from edged.text import counted, shape_text
 
@@ -16,72 +19,76 @@ MOST_TRIALS = 64
 MOST_TRIALS_OF_ONE = 256
 _MOST_SUSPECTS = 3
 
-Trial = Callable[[Drawing], Outcome | None]
-
-
-def fault_text(outcome: Outcome) -> str:
-    return f"TensorRT's builder crashed on it: {outcome.detail}" if outcome.kind == "crashed" else outcome.detail
+_Finding = tuple[Ruling, list[str], str]
+# Tries a piece, unless that takes a build and the given number of trials has been made: then it raises NoTrialsLeft.
+Trial = Callable[[Drawing, int], Outcome | None]
 
 
 class Inquiry:
-    """Each call of `narrow` adds at least one ruling, so partitioning again always gets further."""
+    """`narrow` adds at least one ruling, so partitioning again always gets further."""
 
     def __init__(self, drafter: Drafter, journal: Journal, riders: Set[int], trial: Trial) -> None:
         self._drafter, self._journal, self._riders, self._trial = drafter, journal, riders, trial
         self._placer, self._flow = drafter.placer, drafter.placer.flow
 
     def narrow(self, piece: Piece, fault: Outcome, suspects: Collection[str] = ()) -> None:
-        flow = self._flow
-        named = [index for index in piece.members if flow.names[index] in suspects][:_MOST_SUSPECTS]
-        # Once two of a kind are guilty, the others are likely to be.
-        guilty = [flow.nodes[flow.positions[name]].op_type for name in self._excluded()]
-        alike = [index for index in piece.members if guilty.count(flow.nodes[index].op_type) > 1]
-        convictions = [self._try_alone(index) for index in dict.fromkeys([*named, *alike]) if len(piece.members) > 1]
-        if not any(convictions):
-            self._halve(piece, fault)
+        # Entered only at the end: a process that carries on after a crash must meet the same piece again.
+        for finding in self._usual_suspects(piece, suspects) or list(self._halve(piece, fault)):
+            self._journal.rule(*finding)
 
-    def _excluded(self) -> list[str]:
-        return [name for name in self._journal.rulings("exclude") if name in self._flow.positions]
+    def _usual_suspects(self, piece: Piece, named: Collection[str]) -> list[_Finding]:
+        """Tries alone the nodes that TensorRT named, and all of a kind of which two are guilty already."""
+        flow, findings = self._flow, []
+        excluded = self._journal.rulings("exclude").keys() & flow.positions.keys()
+        guilty = Counter(flow.nodes[flow.positions[name]].op_type for name in excluded)
+        suspects = [index for index in piece.members if flow.names[index] in named][:_MOST_SUSPECTS]
+        suspects += [index for index in piece.members if guilty[flow.nodes[index].op_type] > 1]
+        with contextlib.suppress(NoTrialsLeft):
+            for index in dict.fromkeys(suspects if len(piece.members) > 1 else ()):
+                alone = flow.piece([index], self._riders)
+                if self._placer.can_stand_alone(alone) and (fault := self._fault(alone, MOST_TRIALS_OF_ONE)):
+                    findings.append(self._convict(alone, fault))
+        return findings
 
-    def _try_alone(self, index: int) -> bool:
-        piece = self._flow.piece([index], self._riders)
-        if not self._placer.can_stand_alone(piece) or self._journal.trials_made() >= MOST_TRIALS_OF_ONE:
-            return False
-        if fault := self._fault(self._drafter.draw(piece)):
-            self._convict(piece, fault)
-        return bool(fault)
-
-    def _halve(self, piece: Piece, fault: Outcome) -> None:
+    def _halve(self, piece: Piece, fault: Outcome) -> Iterator[_Finding]:
         parts = halves(self._placer, piece, self._riders, [1] * len(piece.members))
-        if parts is None or self._journal.trials_made() >= MOST_TRIALS:
-            self._convict(piece, fault)
-            return
-        faults = [(part, found) for part in parts if (found := self._fault(self._drafter.draw(part)))]
-        for part, found in faults:
-            self._halve(part, found)
-        if not faults:
+        try:
+            faults = [(part, found) for part in parts or () if (found := self._fault(part, MOST_TRIALS))]
+        except NoTrialsLeft:
+            parts = None
+        if parts is None:
+            yield self._convict(piece, fault)
+        elif not faults:
             # No node is guilty: TensorRT fails only on the two sides together.
-            self._journal.rule("cut", [self._flow.names[parts[1].members[0]]], fault_text(fault))
+            yield "cut", [self._flow.names[parts[1].members[0]]], _fault_text(fault)
+        else:
+            for part, found in faults:
+                yield from self._halve(part, found)
 
-    def _fault(self, drawing: Drawing) -> Outcome | None:
-        outcome = self._trial(drawing)
+    def _fault(self, piece: Piece, most: int) -> Outcome | None:
+        outcome = self._trial(self._drafter.draw(piece), most)
         return outcome if outcome and outcome.kind in FAULTS else None
 
-    def _convict(self, piece: Piece, fault: Outcome) -> None:
+    def _convict(self, piece: Piece, fault: Outcome) -> _Finding:
         """The precision and the profile are heard first, since the fault may be theirs."""
-        names = [self._flow.names[index] for index in piece.members]
-        drawing, reason = self._drafter.draw(piece), fault_text(fault)
-        if self._journal.trials_made() < MOST_TRIALS_OF_ONE:
+        draw, names = self._drafter.draw, [self._flow.names[index] for index in piece.members]
+        drawing, reason = draw(piece), _fault_text(fault)
+        with contextlib.suppress(NoTrialsLeft):
             everything = [self._flow.names[index] for index in piece.nodes]
-            if drawing.settings.precision == "fp16" and not self._trial(self._drafter.draw(piece, "seen", everything)):
-                self._journal.rule("fp32", everything, reason)
-                return
-            typical = self._drafter.draw(piece, "typical")
-            if typical.settings != drawing.settings and not self._trial(typical):
+            if drawing.settings.precision == "fp16" and self._builds(draw(piece, "seen", everything)):
+                return "fp32", everything, reason
+            if (typical := draw(piece, "typical")).settings != drawing.settings and self._builds(typical):
                 reason = f"{_blame_on_profile(drawing)}. {reason}"
         if len(names) > 1:
             reason = f"it is one of {counted(len(names), 'node')} that fail together. {reason}"
-        self._journal.rule("exclude", names, reason)
+        return "exclude", names, reason
+
+    def _builds(self, drawing: Drawing) -> bool:
+        return self._trial(drawing, MOST_TRIALS_OF_ONE) is None
+
+
+def _fault_text(outcome: Outcome) -> str:
+    return f"TensorRT's builder crashed on it: {outcome.detail}" if outcome.kind == "crashed" else outcome.detail
 
 
 def _blame_on_profile(drawing: Drawing) -> str:

@@ -100,7 +100,9 @@ class Drawing:
         return self._path
 
     def discard_file(self) -> None:
-        self._drafter.keep_only(self._drafter.saved - {self._path})
+        self._drafter.saved.discard(self._path)
+        for path in (self._path, self._path.with_name(f"{self._path.name}.data")):
+            path.unlink(missing_ok=True)
 
 
 def _typical(span: ShapeRange) -> ShapeRange:

@@ -23,16 +23,16 @@ def growth_factor(earlier: Sequence[float]) -> float:
 
 
 class Forecast:
-    def __init__(self, notes: Notes, topic: str, limit: int) -> None:
-        self._notes, self._topic, self._limit = notes, f"build peaks {topic}", limit
+    def __init__(self, notes: Notes, topic: str) -> None:
+        self._notes, self._topic = notes, f"build peaks {topic}"
         self._earlier = notes.read(self._topic, list[float]) or []
         self._at_least = 0.0
 
     def need(self, weights: int) -> int:
         return int(own_memory("VmRSS") + weights * max(growth_factor(self._earlier), self._at_least))
 
-    def saw_shortage(self, weights: int) -> None:
-        factor = (self._limit - own_memory("VmRSS")) / max(weights, 1)
+    def saw_shortage(self, weights: int, limit: int) -> None:
+        factor = (limit - own_memory("VmRSS")) / max(weights, 1)
         if weights >= LARGE_WEIGHTS and factor < 2 * _FIRST_GUESS:
             self._at_least = max(self._at_least, factor)
 

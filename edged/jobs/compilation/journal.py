@@ -13,8 +13,8 @@ from edged.store.ledger import Ledger, Outcome
 from edged.store.notes import Notes
 from edged.tasks import CompileTask
 
-# A node stays out of engines; stays in FP32; begins a new engine. Or a rule of `rewrites` applies.
-Ruling = Literal["exclude", "fp32", "cut", "rewrite"]
+# A node stays out of engines, stays in FP32, or begins a new engine; a rewrite applies; something fits the limit.
+Ruling = Literal["exclude", "fp32", "cut", "rewrite", "fits"]
 
 FAULTS = ("refused", "crashed")
 # An automatic limit differs a little at each start, which is no reason to try again.

@@ -80,12 +80,8 @@ class ParserRounds:
         return found
 
     def _refused_alone(self, kinds: set[str], layout: Layout, known: Collection[int]) -> dict[int, str]:
-        flow, placer, found = self._flow, self._placer, {}
-        candidates = (index for piece in layout.engines for index in piece.members if index not in known)
-        for index in candidates:
-            if flow.nodes[index].op_type in kinds and placer.can_stand_alone(
-                piece := flow.piece([index], layout.riders)
-            ):
-                if reason := self.ask(piece).nodes.get(flow.names[index]):
-                    found[index] = reason
-        return found
+        flow = self._flow
+        members = (index for piece in layout.engines for index in piece.members if index not in known)
+        alone = (flow.piece([index], layout.riders) for index in members if flow.nodes[index].op_type in kinds)
+        asked = ((piece.members[0], self.ask(piece)) for piece in alone if self._placer.can_stand_alone(piece))
+        return {index: reason for index, answer in asked if (reason := answer.nodes.get(flow.names[index]))}

@@ -10,12 +10,12 @@ from edged.graph.partition.flow import Piece
 from edged.graph.partition.placement import Layout
 from edged.graph.partition.rewrites import rules_for
 from edged.graph.partition.split import halves, weights_by_member
-from edged.jobs.compilation.blame import Inquiry, fault_text
+from edged.jobs.compilation.blame import Inquiry
 from edged.jobs.compilation.drawings import Drafter, Drawing
 from edged.jobs.compilation.journal import FAULTS, Journal
 from edged.jobs.compilation.meter import Meter
 from edged.jobs.compilation.parser_rounds import ParserRounds, Unexplained
-from edged.jobs.compilation.workshop import Engine, Workshop
+from edged.jobs.compilation.workshop import Engine, Workshop, WouldBuild
 from edged.store.ledger import Outcome
 
 
@@ -50,6 +50,23 @@ class Search:
         self._members_done = self._members_in_all = 0
 
     def run(self) -> Found:
+        return self._as_split_before() or self._search()
+
+    def _as_split_before(self) -> Found | None:
+        """Engines that were split under a lower limit stay in use for as long as all of them are in the cache."""
+        if not self._journal.has_old_shortages():
+            return None
+        self._journal.honours_old_shortages = True
+        try:
+            found = self._search()
+        except WouldBuild:
+            return None
+        finally:
+            self._journal.honours_old_shortages = False
+            self._workshop.forget_shortages()
+        return None if any(isinstance(fate, Lost) for fates in found.fates.values() for fate in fates) else found
+
+    def _search(self) -> Found:
         task = self._drafter.task
         while True:
             try:
@@ -71,18 +88,17 @@ class Search:
             layout = self._parser.settle(excluded, cuts)
         except Unexplained as refusal:
             piece = refusal.piece
-            self._try_rewrites(piece.nodes, str(refusal))
+            self._try_rewrites(piece.nodes)
             inquiry = Inquiry(self._drafter, journal, set(piece.nodes) - set(piece.members), self._parse_trial)
             inquiry.narrow(piece, Outcome("refused", str(refusal)))
             raise _Ruled from None
-        for index in sorted(self._parser.refused & layout.reasons.keys()):
-            self._try_rewrites([index], layout.reasons[index])
+        self._try_rewrites(self._parser.refused & layout.reasons.keys())
         return layout
 
-    def _try_rewrites(self, nodes: Iterable[int], reason: str) -> None:
-        fitting = rules_for((self._flow.nodes[index] for index in nodes), self._placer.facts.values)
+    def _try_rewrites(self, nodes: Iterable[int]) -> None:
+        fitting = rules_for(self._flow, self._placer.facts.values, nodes)
         if untried := [rule for rule in fitting if rule not in self._journal.rulings("rewrite")]:
-            self._journal.rule("rewrite", untried, reason)
+            self._journal.rule("rewrite", untried, "TensorRT refused the original")
             raise GraphRewritten
 
     def _fit(self, piece: Piece, layout: Layout) -> list[Engine | Drawing | Lost]:
@@ -91,7 +107,7 @@ class Search:
         parts = halves(self._placer, piece, layout.riders, masses)
         result = self._engine(piece, splittable=parts is not None)
         if isinstance(result, Outcome) and result.kind in FAULTS:
-            self._try_rewrites(piece.nodes, fault_text(result))
+            self._try_rewrites(piece.nodes)
             inquiry = Inquiry(self._drafter, self._journal, layout.riders, self._build_trial)
             inquiry.narrow(piece, result, self._workshop.suspects)
             raise _Ruled
@@ -113,20 +129,17 @@ class Search:
         return result
 
     def _smaller_may_fit(self, piece: Piece, layout: Layout, masses: list[int]) -> bool:
-        """After a real shortage, one small build tells a limit that is too low for anything from a large piece."""
-        journal, workshop = self._journal, self._workshop
-        ran_short = any(outcome.kind not in FAULTS for outcome in journal.outcomes("build ").values())
-        if ran_short and not (workshop.given_up or workshop.has_engines or journal.honours_old_shortages):
-            alone = (
-                self._flow.piece([index], layout.riders) for _, index in sorted(zip(masses, piece.members, strict=True))
-            )
+        """One small build tells a limit that is too low for anything from a piece that is too large."""
+        if self._workshop.needs_probe:
+            by_mass = sorted(zip(masses, piece.members, strict=True))
+            alone = (self._flow.piece([index], layout.riders) for _, index in by_mass)
             if lightest := next(filter(self._placer.can_stand_alone, alone), None):
-                workshop.probe(self._drafter.draw(lightest), lambda _: self._meter.busy("trying a small build"))
-        return workshop.given_up is None
+                self._workshop.probe(self._drafter.draw(lightest), lambda _: self._meter.busy("trying a small build"))
+        return self._workshop.given_up is None
 
-    def _build_trial(self, drawing: Drawing) -> Outcome | None:
-        return self._workshop.trial(drawing, lambda _: self._meter.busy("finding the nodes that TensorRT cannot build"))
+    def _build_trial(self, drawing: Drawing, most: int) -> Outcome | None:
+        return self._workshop.trial(drawing, lambda _: self._meter.busy("finding what TensorRT cannot build"), most)
 
-    def _parse_trial(self, drawing: Drawing) -> Outcome | None:
+    def _parse_trial(self, drawing: Drawing, _most: int) -> Outcome | None:
         refusals = self._parser.ask(drawing.piece)
         return Outcome("refused", str(refusals)) if refusals else None

@@ -39,7 +39,7 @@ class Study:
             spill.unlink(missing_ok=True)
             changes, types = fold(model, spill, task.runtime.threads)
             for rule in rules:
-                changes.append(rewrite(model, types, rule))
+                changes.append(rewrite(Flow(model), types, rule))
                 _, types = fold(model, spill, task.runtime.threads)
         flow = Flow(model)
         survey = self._run_trials(flow, types, rules) or survey_by_inference(flow, task.prepared.profile)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
@@ -48,6 +49,10 @@ class NeedsFreshProcess(Exception):
     pass
 
 
+class NoTrialsLeft(Exception):
+    pass
+
+
 class WouldBuild(Exception):
     """Raised in place of a build while old shortages are honoured: that replay is only to find cached engines."""
 
@@ -56,7 +61,7 @@ class Workshop:
     def __init__(self, task: CompileTask, store: Store, journal: Journal, report: Report) -> None:
         self._task, self._store, self._journal, self._report = task, store, journal, report
         self._timing_key = Key("timing", task.toolchain)
-        self._forecast = Forecast(store.notes, f"{self._timing_key.digest} {task.precision}", task.memory_limit)
+        self._forecast = Forecast(store.notes, f"{self._timing_key.digest} {task.precision}")
         self._looked_up: dict[str, Entry | None] = {}
         self._shortages: set[str] = set()
         self._heap_is_large = False
@@ -94,16 +99,18 @@ class Workshop:
                 return outcome
         assert outcome
         if outcome.kind == "memory":
-            self._forecast.saw_shortage(drawing.weight_bytes)
+            self._forecast.saw_shortage(drawing.weight_bytes, outcome.limit_bytes)
         return outcome
 
-    def trial(self, drawing: Drawing, on_progress: OnProgress) -> Outcome | None:
+    def trial(self, drawing: Drawing, on_progress: OnProgress, most: float = math.inf) -> Outcome | None:
         """Whether a piece builds. The engine is not kept."""
         step = f"trial {drawing.key(drawing.settings).digest}"
         if self._journal.passed(step):
             return None
         if outcome := self._journal.outcome(step):
             return outcome
+        if self._journal.trials_made() >= most:
+            raise NoTrialsLeft
         result = self._build(step, drawing, drawing.settings, on_progress, None)
         drawing.discard_file()
         if isinstance(result, Outcome):
@@ -111,15 +118,23 @@ class Workshop:
         self._journal.record_pass(step)
         return None
 
+    def forget_shortages(self) -> None:
+        self._shortages.clear()
+        self.given_up = None
+
     def probe(self, smallest: Drawing, on_progress: OnProgress) -> None:
         """Gives up if even this runs short."""
         outcome = self.trial(smallest, on_progress)
         if outcome and outcome.kind not in FAULTS:
             self.given_up = outcome
+        else:
+            self._journal.rule("fits", ["a small build"], "it did not run short")
 
     @property
-    def has_engines(self) -> bool:
-        return any(self._looked_up.values())
+    def needs_probe(self) -> bool:
+        """Builds have run short, and nothing shows yet that any can fit."""
+        settled = self.given_up or any(self._looked_up.values()) or self._journal.rulings("fits")
+        return bool(self._shortages) and not settled
 
     def _is_cached(self, key: Key) -> bool:
         return key.digest in self._store.cache.digests()

@@ -1,0 +1,8 @@
+#!/usr/bin/env bash
+# Real models through a real daemon. The first run downloads and exports about 2 GB into .cache/.
+set -euo pipefail
+# shellcheck source=tools/common.sh
+source "$(dirname "$0")/common.sh"
+
+python -m tools.real_models >/dev/null
+pytest -m models --capture=no tests/models "$@"
