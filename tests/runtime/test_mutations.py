@@ -53,17 +53,19 @@ def live(folder, plan):
         assert np.array_equal(bound, y)
         call.close()
         # Their tracebacks refer to the stages, so that only closing these returns their memory.
-        failures = [failure(device, "engine", "fail", backend.run, inputs, ["y"])]
+        device.inject("engine", "fail")
+        failures = [failure_of(backend.run, inputs, ["y"])]
         backend.close()
-        failures.append(failure(device, "alloc", "oom", executor.open_plan, plan, "cuda", RuntimeOptions()))
-        mismatched = plans.plan_of(replace(plan.segments[0], inputs=[]))
-        failures.append(pytest.raises(EdgedError, executor.open_plan, mismatched, "cuda", RuntimeOptions()))
+        device.inject("alloc", "oom")
+        for unopenable in (plan, plans.plan_of(replace(plan.segments[0], inputs=[]))):
+            failures.append(failure_of(executor.open_plan, unopenable, "cuda", RuntimeOptions()))
         assert not device.usage()
 
 
-def failure(device, site, kind, call, *arguments):
-    device.inject(site, kind)
-    return pytest.raises(EdgedError, call, *arguments)
+def failure_of(call, *arguments):
+    with pytest.raises(EdgedError) as caught:
+        call(*arguments)
+    return caught
 
 
 def test_the_unchanged_code_lives_well(built):

@@ -1,0 +1,227 @@
+"""What `edgectl selftest` checks. Models go through private daemons, so what is proved is the path that users take."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import functools
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from edged.board.memory import read_memory
+from edged.cli.private import private_daemon
+from edged.client.client import Client
+from edged.errors import EdgedError, NotReady
+from edged.graph.agreement import TOLERANCES, disagreement
+from edged.limits.child import LimitedChild
+from edged.limits.policy import MIB, Death, Limits, floor_for
+from edged.plan import Precision, RuntimeOptions
+from edged.tasks import Device, ProbeTask
+from edged.tensorfile import Tensors, load_tensors
+from edged.text import counted, size_text
+
+_HELPER = "edged.jobs.selftest"
+_BATCHES = {"x": "1x16x32x32,2x16x32x32,4x16x32x32"}
+_TIMED_RUNS = 30
+_STALL = 300.0
+# The guard is given this much room, and the child tries to take several times as much.
+_GUARDED_ROOM = 512 * MIB
+_GREEDY_SIZE = 2048 * MIB
+_WEIGHED_SIZE = 256 * MIB
+
+
+class Unproved(EdgedError):
+    """A check found something wrong."""
+
+
+class Inapplicable(EdgedError):
+    """A check cannot be made on this machine, which is no failure."""
+
+
+def _require(condition: object, otherwise: str) -> None:
+    if not condition:
+        raise Unproved(otherwise)
+
+
+class Checker:
+    """Each check returns what it saw, or raises. Any may run alone."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._loaded: dict[str, dict[str, Any] | EdgedError] = {}
+        self._daemons = contextlib.ExitStack()
+
+    def close(self) -> None:
+        self._daemons.close()
+
+    def device(self) -> Device:
+        """Asked of a job directly: a daemon only logs a probe that crashes."""
+        try:
+            event = self._child("edged.jobs", ProbeTask(providers=["cuda"], runtime=RuntimeOptions()))
+            _require("result" in event, event.get("message", ""))
+        except Unproved as error:
+            return Device(toolchain={}, cannot_build=None, cannot_run=f"the probe failed: {error}", providers={})
+        return msgspec.convert(event["result"], Device)
+
+    def build(self) -> str:
+        build = self._load("plain", "fp32")["build"]
+        _require(build["built"] == 1, f"{counted(build['built'], 'engine')} built for a model that should be one")
+        self._check_answers("plain", "fp32", "opt")
+        return f"one engine, right, in {build['seconds']:.1f} s and {size_text(build['peak_memory_bytes'])}"
+
+    def dynamic_shapes(self) -> str:
+        self._check_answers("plain", "fp32", "min", "max", "opt", "min")
+        try:
+            self._client.infer("plain-fp32", {"x": self._case("plain", "max")[0]["x"].repeat(2, axis=0)})
+        except NotReady:
+            return "right at batch 1, 2 and 4; batch 8, outside the profile, does not reach the engine"
+        raise Unproved("an engine for batches up to 4 answered a batch of 8")
+
+    def mixed_plan(self) -> str:
+        targets = [segment["target"] for segment in self._load("mixed", "fp32")["plan"]["segments"]]
+        _require(targets == ["tensorrt", "fallback", "tensorrt"], f"the plan is {targets}")
+        with self._client.bind("mixed-fp32") as call:
+            # The first run gives the outputs their places, and the later ones use pinned memory.
+            for case in ("first", "second", "first"):
+                inputs, want = self._case("mixed", case)
+                call.inputs["x"][...] = inputs["x"]
+                call.run()
+                _compare(call.outputs, want, "fp32", call.backend, "tensorrt")
+        return "engine, fallback, engine: right through a bound call"
+
+    def data_dependent_shapes(self) -> str:
+        segments = self._load("search", "fp32")["plan"]["segments"]
+        self._check_answers("search", "fp32", "few", "none", "many", "few")
+        where = next(segment["target"] for segment in segments if "at" in segment["nodes"])
+        return f"NonZero, in a {where} segment, is right with many, few and no results"
+
+    def fp16(self) -> str:
+        precisions = [segment["precision"] for segment in self._load("plain", "fp16")["plan"]["segments"]]
+        _require(precisions == ["fp16"], f"FP16 did not verify, and the plan is {precisions}")
+        self._check_answers("plain", "fp16", "min", "max")
+        return f"within {TOLERANCES['fp16']:.0%} of the CPU's FP32"
+
+    def timings(self) -> str:
+        times = {}
+        for precision in ("fp32", "fp16"):
+            self._load("plain", precision)
+            times[f"TensorRT {precision.upper()}"] = self._time(
+                self._client, f"plain-{precision}", precision, "tensorrt"
+            )
+        client = self._start_daemon("cuda", "providers=[cuda, cpu]")
+        client.load(self._file("plain.onnx"), shapes=_BATCHES, require="cuda")
+        times["CUDA"] = self._time(client, "plain", "fp32", "cuda")
+        medians = ", ".join(f"{name} {1e3 * seconds:.2f} ms" for name, seconds in times.items())
+        return f"{medians} (median of {_TIMED_RUNS} bound calls, three small convolutions)"
+
+    def memory_accounting(self) -> str:
+        moved = self._child(_HELPER, {"allocate": _WEIGHED_SIZE})
+        share = {name: moved[name] / _WEIGHED_SIZE for name in ("cgroup", "resident", "board") if name in moved}
+        if "cgroup" not in share:
+            verdict = "no cgroup counts memory here"
+        else:
+            verdict = f"GPU memory {'counts' if share['cgroup'] > 0.5 else 'does not count'} against the cgroup"
+        shares = ", ".join(f"{name} {value:.0%}" for name, value in share.items())
+        return f"{verdict}; of {size_text(_WEIGHED_SIZE)} taken, each counter saw: {shares}"
+
+    def memory_guard(self) -> str:
+        memory = read_memory()
+        if memory.available - _GREEDY_SIZE < floor_for(memory, None):
+            raise Inapplicable(f"with {size_text(memory.available)} free, a failure of the guard would harm the board")
+        limits = Limits(memory=_GUARDED_ROOM, floor=memory.available - _GUARDED_ROOM, stall=_STALL)
+        death, moved = self._run_child(_HELPER, {"allocate": _GREEDY_SIZE}, limits)
+        if death is None and not moved["integrated"]:
+            raise Inapplicable("this GPU has memory of its own")
+        if death is None or death.kind != "memory":
+            raise Unproved(death.detail if death else f"a job took {size_text(_GREEDY_SIZE)}, and was not stopped")
+        return f"a job that kept taking GPU memory was stopped: {death.detail}"
+
+    @functools.cached_property
+    def _client(self) -> Client:
+        return self._start_daemon("state")
+
+    def _start_daemon(self, folder: str, *settings: str) -> Client:
+        socket = self._daemons.enter_context(private_daemon(self._folder / folder, settings))
+        return self._daemons.enter_context(Client(socket))
+
+    def _load(self, model: str, precision: Precision) -> dict[str, Any]:
+        """Once for each model and precision, also where it fails."""
+        name = f"{model}-{precision}"
+        if name not in self._loaded:
+            try:
+                self._loaded[name] = self._client.load(
+                    self._file(f"{model}.onnx"),
+                    name,
+                    wait=True,
+                    shapes=_BATCHES if model == "plain" else None,
+                    precision="fp16" if precision == "fp16" else "fp32",
+                    require="tensorrt",
+                )
+            except EdgedError as error:
+                self._loaded[name] = error
+        if isinstance(status := self._loaded[name], EdgedError):
+            raise status
+        return status
+
+    def _check_answers(self, model: str, precision: Precision, *cases: str) -> None:
+        self._load(model, precision)
+        for case in cases:
+            inputs, want = self._case(model, case)
+            got = self._client.infer(f"{model}-{precision}", inputs)
+            _compare(got, want, precision, got.backend, "tensorrt")
+
+    def _time(self, client: Client, name: str, precision: Precision, backend: str) -> float:
+        (inputs, want), seconds = self._case("plain", "opt"), []
+        with client.bind(name, {"x": inputs["x"].shape}) as call:
+            call.inputs["x"][...] = inputs["x"]
+            for _ in range(_TIMED_RUNS):
+                start = time.perf_counter()
+                call.run()
+                seconds.append(time.perf_counter() - start)
+            _compare(call.outputs, want, precision, call.backend, backend)
+        return statistics.median(seconds)
+
+    def _case(self, model: str, case: str) -> tuple[Tensors, Tensors]:
+        return load_tensors(self._file(f"{model}.{case}.in.npz")), load_tensors(self._file(f"{model}.{case}.out.npz"))
+
+    def _file(self, name: str) -> Path:
+        if not (self._folder / name).exists():
+            self._child(_HELPER, {"folder": str(self._folder)})
+        return self._folder / name
+
+    def _child(self, module: str, request: object) -> dict[str, Any]:
+        memory = read_memory()
+        death, answer = self._run_child(module, request, Limits(memory.total, floor_for(memory, None), _STALL))
+        if death:
+            raise Unproved(f"a job did not finish: {death.detail}")
+        return answer
+
+    def _run_child(self, module: str, request: object, limits: Limits) -> tuple[Death | None, dict[str, Any]]:
+        lines: list[bytes] = []
+        child = LimitedChild(limits, lowest_priority=False, scratch=self._folder)
+        death = asyncio.run(child.run([sys.executable, "-m", module], msgspec.json.encode(request), lines.append))
+        return death, {} if death else msgspec.json.decode(lines[-1])
+
+
+def _compare(got: Tensors, want: Tensors, precision: Precision, backend: str, expected_backend: str) -> None:
+    _require(backend == expected_backend, f"{backend} answered, not {expected_backend}")
+    if wrong := disagreement(got, want, TOLERANCES[precision]):
+        raise Unproved(f"a wrong answer from {backend}: {wrong}")
+
+
+CHECKS: dict[str, Callable[[Checker], str]] = {
+    "build": Checker.build,
+    "dynamic shapes": Checker.dynamic_shapes,
+    "mixed plan": Checker.mixed_plan,
+    "data-dependent shapes": Checker.data_dependent_shapes,
+    "FP16": Checker.fp16,
+    "timings": Checker.timings,
+    "memory accounting": Checker.memory_accounting,
+    "memory guard": Checker.memory_guard,
+}

@@ -1,0 +1,61 @@
+"""The self-test on a real GPU (pytest -m gpu), on the simulated one, and on none."""
+
+import contextlib
+import json
+
+import pytest
+
+from edged.cli.selftest_checks import CHECKS, Checker, Inapplicable, Unproved
+from tests.simulator import simulated
+from tests.support.daemon import edgectl
+
+
+@pytest.fixture(scope="module")
+def checker(tmp_path_factory):
+    with contextlib.closing(Checker(tmp_path_factory.mktemp("selftest"))) as checker:
+        yield checker
+
+
+@pytest.mark.gpu
+def test_this_gpu_runs_engines_and_the_cuda_provider(checker):
+    device = checker.device()
+    assert (device.cannot_build, device.cannot_run, device.providers) == (None, None, {"cuda": None})
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", CHECKS)
+def test_this_gpu_passes(checker, name):
+    try:
+        print(CHECKS[name](checker))
+    except Inapplicable as reason:
+        pytest.skip(str(reason))
+
+
+def test_the_simulated_gpu_passes(tmp_path):
+    with simulated(tmp_path, api="10") as device:
+        done = edgectl("selftest", "--json", env=device.env)
+    report = json.loads(done.stdout)
+    assert (done.returncode, report["passed"], report["machine"]["GPU"]) == (0, True, "Simulated GPU"), report
+    results = {outcome["check"]: outcome["result"] for outcome in report["checks"]}
+    # The guard is not tried where little memory is free.
+    assert results.pop("memory guard") in ("passed", "skipped")
+    assert results == dict.fromkeys({"GPU", "CUDA provider", *CHECKS} - {"memory guard"}, "passed")
+    assert {"fp32", "fp16"} == set(device.events("engine run"))
+    assert "pinned" in device.events("upload")
+
+
+def test_an_engine_that_turns_wrong_after_verification_fails_it(tmp_path, monkeypatch):
+    with simulated(tmp_path / "gpu", cuda_provider=False) as device, contextlib.closing(Checker(tmp_path)) as checker:
+        for name, value in device.env.items():
+            monkeypatch.setenv(name, value)
+        checker.build()
+        device.set(wrong=["fp32"])
+        with pytest.raises(Unproved, match="a wrong answer from tensorrt: 'y' differs"):
+            checker.dynamic_shapes()
+
+
+def test_without_a_gpu_it_says_so_and_fails():
+    done = edgectl("selftest", env={"CUDA_VISIBLE_DEVICES": ""})
+    assert done.returncode == 1
+    assert "there is no CUDA device" in done.stdout
+    assert done.stdout.endswith("\nThe self-test failed.\n")
