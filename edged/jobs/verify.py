@@ -15,7 +15,7 @@ from edged.jobs.verification.judge import Judge
 from edged.jobs.verification.parts import FAILURES, Fault, Parts, ask, could_be_finer, verdict_on
 from edged.jobs.verification.speed import race
 from edged.plan import Adjustments, Plan, Verdict
-from edged.runtime.backend import Backend, OutOfProfile
+from edged.runtime.backend import Backend, DeviceFault, OutOfProfile
 from edged.runtime.executor import open_plan
 from edged.runtime.fallback import open_fallback, placement
 from edged.runtime.providers import CPU, short_name
@@ -93,7 +93,7 @@ class _Verification:
             if len(plan.segments) > 1:
                 raise
             return self._blame(Fault(plan.segments[0], "fails", str(error)))
-        if verdict.result == "disagrees" or (self._typical and self._judge.has_blind_spots):
+        if verdict.result == "disagrees" or (verdict.result != "fails" and self._judge.has_blind_spots):
             verdict = self._by_segment(plan, verdict)
         if verdict.result == "agrees" and verdict.slower and verdict.plan_seconds and verdict.fallback_seconds:
             ratio = verdict.plan_seconds / verdict.fallback_seconds
@@ -154,8 +154,9 @@ class _Verification:
                 fallback = open_fallback(self._model_file, self._task.provider, self._task.runtime)
                 stack.callback(fallback.close)
                 fallback.run(inputs, self._outputs)
-            except FAILURES:
-                return verdict
+            except FAILURES as error:
+                lost = isinstance(error, DeviceFault) and error.sticky
+                return Verdict(result="fails", detail=f"the fallback took the GPU down: {error}") if lost else verdict
             run_plan, run_fallback = (partial(backend.run, inputs, self._outputs) for backend in (plan, fallback))
             return replace(verdict, **race(run_plan, run_fallback, self._alive)._asdict())
         return verdict

@@ -10,6 +10,7 @@ import pytest
 from msgspec.structs import replace
 
 from edged.errors import OutOfMemory
+from edged.graph.agreement import TOLERANCES, disagreement
 from edged.jobs import verify
 from edged.plan import Adjustments, RuntimeOptions, ShapeRange
 from edged.runtime.executor import open_plan
@@ -196,6 +197,27 @@ def test_a_fallback_that_does_not_run_beside_the_plan_is_not_held_against_it(dev
     device.inject(site, kind)
     verdict = model.verdict(plan)
     assert (verdict.result, verdict.fallback_seconds) == ("agrees", None)
+
+
+def test_a_sticky_fault_of_the_fallback_demotes_no_engine(device, candidate):
+    model = candidate(single())
+    plan = model.run()
+    device.inject("provider", "sticky")
+    verdict = model.verdict(plan)
+    assert (verdict.result, verdict.retry_with) == ("fails", None)
+
+
+def test_a_daemon_serves_an_engine_that_is_wrong_in_fp16_in_fp32(start_daemon, tmp_path):
+    graph, x = mixed(), seeded(1, 8, 16, 16)
+    with simulated(tmp_path / "gpu") as device:
+        device.set(wrong=["fp16"], wrong_node="conv1")
+        daemon = start_daemon(env=device.env)
+        daemon.client.load(save(graph, tmp_path / "model.onnx"), wait=True)
+        status = daemon.wait_for("model", lambda status: status["backend"] == "tensorrt")
+        engines = [segment for segment in status["plan"]["segments"] if segment["target"] == "tensorrt"]
+        assert [engine["precision"] for engine in engines] == ["fp32", "fp16"]
+        assert disagreement(daemon.client.infer("model", {"x": x}), run(graph, x=x), TOLERANCES["fp16"]) is None
+        daemon.close()
 
 
 def test_trials_outside_the_engines_profiles_prove_nothing(device, candidate):
