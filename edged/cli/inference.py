@@ -12,17 +12,18 @@ import click
 from edged.cli import views
 from edged.cli.common import json_option, model_options, name_argument, set_option, socket_option, socket_path
 from edged.cli.inputs import InputFiles, input_options, read_inputs
-from edged.cli.models import wait_for_build
 from edged.cli.outputs import output_option, report_outputs
 from edged.cli.private import answers, private_daemon
+from edged.cli.progress import build_progress
 from edged.client import admin
-from edged.client.admin import Status
 from edged.client.client import Client
 from edged.client.files import gather_files
 from edged.client.transport import Transport, model_route
 from edged.config import places
-from edged.errors import EdgedError
+from edged.errors import EdgedError, error_from
 from edged.plan import LoadOptions
+from edged.tensorfile import Tensors
+from edged.text import printable
 
 
 @click.command()
@@ -34,13 +35,19 @@ from edged.plan import LoadOptions
 def infer(name: str, inputs: InputFiles, output: Path | None, as_json: bool) -> None:
     """Send one request to a loaded model.
 
+    Without --input, it sends the inputs that the model was checked with. An image is resized and laid out to fit.
+
     \b
     Examples:
       edgectl infer detector --input street.jpg
+      edgectl infer resnet50 --input cat.jpg --mean 0.485,0.456,0.406 --std 0.229,0.224,0.225
+      edgectl infer bert --input input_ids=ids.npy --input attention_mask=mask.json
       edgectl infer bert --input tokens.npz --output result.npz
     """
     transport = Transport(socket_path())
-    _ask(transport, admin.settled_status(transport, name), inputs, output, as_json)
+    model = admin.settled_status(transport, name)
+    admin.check_ready(model)
+    _ask(transport, name, read_inputs(transport, model, inputs), output, as_json)
 
 
 @click.command()
@@ -68,25 +75,35 @@ def run(
       edgectl run model.onnx
       edgectl run resnet50.onnx --input cat.jpg
     """
-    files = gather_files(file, samples)
-    # Not the file's bare name, which might replace a model that is being served.
-    name = f"{file.stem[:100]}-{os.getpid()}"
-    with _any_daemon(overrides) as transport:
-        try:
-            model = wait_for_build(transport, admin.upload(transport, name, files, options), outlives_us=False)
-            admin.check_ready(model)
-            if not as_json:
-                views.show_loaded(model | {"name": file.stem})
-            _ask(transport, model, inputs, output, as_json)
-        finally:
-            with contextlib.suppress(EdgedError):
-                Transport(transport.path).json("DELETE", model_route(name))
+    files, shown = gather_files(file, samples), file.stem
+    with _any_daemon(overrides) as transport, _borrowed_name(transport, shown) as name:
+        loaded = admin.upload(transport, name, files, options)
+        # Before the build, so that a mistyped file does not cost minutes.
+        tensors = read_inputs(transport, loaded, inputs)
+        with build_progress(shown) as show:
+            model = admin.await_build(transport, name, show)
+        admin.check_ready(model)
+        if not as_json:
+            views.show_outcome(model | {"name": shown})
+        _ask(transport, name, tensors, output, as_json)
 
 
-def _ask(transport: Transport, model: Status, inputs: InputFiles, output: Path | None, as_json: bool) -> None:
-    admin.check_ready(model)
+def _ask(transport: Transport, name: str, tensors: Tensors, output: Path | None, as_json: bool) -> None:
     with Client(transport.path) as client:
-        report_outputs(client.infer(model["name"], read_inputs(transport, model, inputs)), output, as_json)
+        report_outputs(client.infer(name, tensors), output, as_json)
+
+
+@contextlib.contextmanager
+def _borrowed_name(transport: Transport, stem: str) -> Iterator[str]:
+    """A name that cannot replace a model that is being served. Errors speak of `stem` instead."""
+    name = f"run-{os.getpid()}-{printable(stem)[:80]}"
+    try:
+        yield name
+    except EdgedError as error:
+        raise error_from(error.code, str(error).replace(repr(name), repr(stem)).replace(name, stem)) from error
+    finally:
+        with contextlib.suppress(EdgedError):
+            Transport(transport.path).json("DELETE", model_route(name))
 
 
 @contextlib.contextmanager

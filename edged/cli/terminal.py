@@ -55,12 +55,20 @@ def backend_style(backend: str | None) -> str:
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[Cell]]) -> Table:
-    """A heading that starts with ">" is set to the right. One that ends in "*" gives way first where room is short."""
-    titles = [heading.strip(">*") for heading in headings]
+    """A heading that starts with ">" is set to the right. Where room is short, "NAME*" wraps and "NAME~" is cut."""
+    titles = [heading.strip(">*~") for heading in headings]
     made = Table(box=None, pad_edge=False, show_header=any(titles), header_style=QUIET)
     for heading, title in zip(headings, titles, strict=True):
-        side = "right" if heading.startswith(">") else "left"
-        made.add_column(title, justify=side, no_wrap=not heading.endswith("*"), overflow="fold")  # type: ignore[arg-type]
+        made.add_column(
+            title,
+            justify="right" if heading.startswith(">") else "left",
+            no_wrap=not heading.endswith(("*", "~")),
+            overflow="fold",
+        )
     for row in rows:
-        made.add_row(*(text(cell) if isinstance(cell, str) else cell for cell in row))
+        cells = [text(cell) if isinstance(cell, str) else cell for cell in row]
+        for heading, cell in zip(headings, cells, strict=True):
+            if heading.endswith("~") and isinstance(cell, Text):
+                cell.no_wrap, cell.overflow = True, "ellipsis"
+        made.add_row(*cells)
     return made

@@ -1,36 +1,91 @@
-"""Statuses and plans as text."""
+"""What commands print. rich is imported on use, so that `load` and --json do not wait for it."""
 
 from __future__ import annotations
 
+import time
+
 from edged.cli.common import say
+from edged.cli.explanation import build_text, headline
+from edged.cli.wording import NO_MODELS, build_in_brief, share_text, time_text
 from edged.client.admin import Status
+from edged.text import counted, size_text
 
 
 def show_loaded(model: Status) -> None:
-    say(f"{model['name']} answers on {model['backend']}: {model['backend_reason']}")
+    answers = f"answers on {model['backend']}" if model["ready"] else "is not ready"
+    say(f"{model['name']} {answers}: {model['backend_reason']}")
+    _show_cautions(model)
+
+
+def show_outcome(model: Status) -> None:
+    """What repairing and building came to, in one line."""
+    rules = dict.fromkeys(repair["rule"] for repair in model["repairs"])
+    parts = [rules and f"repaired ({', '.join(rules)})", model["plan"] and headline(model["plan"])]
+    say(f"{model['name']}: {'; '.join(filter(None, [*parts, 'build ' + build_text(model['build'])]))}")
+    _show_cautions(model)
+
+
+def _show_cautions(model: Status) -> None:
+    """What bears on the answers themselves."""
+    for detail in dict.fromkeys(repair["detail"] for repair in model["repairs"] if repair["loses_precision"]):
+        say(f"warning: a repair loses precision: {detail}", err=True)
+    if model["ready"] and model["verified"] != "yes":
+        say(f"warning: not verified: {model['verified_detail']}", err=True)
 
 
 def show_status(model: Status) -> None:
-    show_loaded(model)
-    show_report(model)
+    from edged.cli import report_screen, terminal
 
-
-def show_models(models: list[Status]) -> None:
-    for model in models:
-        show_loaded(model)
+    terminal.show(report_screen.draw_status(model))
 
 
 def show_report(report: Status) -> None:
-    show_repairs(report["repairs"])
-    for segment in report["plan"]["segments"] if report["plan"] else ():
-        say(f"{segment['target']}: {len(segment['nodes'])} nodes, {segment['work_share']:.1%} {segment['reasons']}")
+    from edged.cli import report_screen, terminal
+
+    terminal.show(report_screen.draw_report(report))
 
 
 def show_repairs(repairs: list[Status]) -> None:
-    for repair in repairs:
-        say(f"{repair['rule']}: {repair['detail']}")
+    from edged.cli import report_screen, terminal
+
+    terminal.show(report_screen.draw_changes("Repairs", repairs) if repairs else terminal.text("No repair is needed."))
+
+
+def show_models(models: list[Status]) -> None:
+    from edged.cli.terminal import BAD, NOTABLE, backend_style, show, table, text
+
+    if not models:
+        say(NO_MODELS, err=True)
+    rows = (
+        [
+            text(model["name"], "bold"),
+            text(model["state"].replace("_", " "), "" if model["ready"] else BAD),
+            text(model["backend"] or "-", backend_style(model["backend"])),
+            share_text(model["plan"]["tensorrt_work_share"]) if model["plan"] else "-",
+            text(build_in_brief(model["build"]), BAD if model["build"]["state"] == "failed" else ""),
+            text("yes") if model["verified"] == "yes" else text("no", NOTABLE),
+            str(model["traffic"]["requests"]),
+        ]
+        for model in models
+    )
+    show(table(("NAME*", "STATE", "BACKEND", ">IN ENGINES", "BUILD", "VERIFIED", ">REQUESTS"), rows))
 
 
 def show_cache(items: list[Status]) -> None:
-    for item in items:
-        say(f"{item['key'][:12]} {item['kind']} {item['size_bytes']}")
+    from edged.cli.terminal import show, table
+
+    rows = (
+        [
+            item["key"][:12],
+            item["kind"],
+            size_text(item["size_bytes"]),
+            f"{time_text(age)} ago" if (age := time.time() - item["last_used"]) >= 10 else "just now",
+            ", ".join(item["used_by"]) or "-",
+        ]
+        for item in items
+    )
+    show(table(("KEY", "KIND", ">SIZE", "LAST USED", "USED BY*"), rows))
+    total = sum(item["size_bytes"] for item in items)
+    unused = sum(item["size_bytes"] for item in items if not item["used_by"])
+    prune = f"; `edgectl cache prune` frees {size_text(unused)}" if unused else ""
+    say(f"{size_text(total)} in {counted(len(items), 'item')}{prune}", err=True)
