@@ -62,8 +62,8 @@ def test_a_node_that_parses_but_does_not_build_is_found_by_name_and_remembered(t
 
 
 def test_a_profile_that_does_not_build_is_not_blamed_on_the_node(tmp_path):
-    job = Compilation(tmp_path, parse("(float[N] x) => (float[4] y) { y = Add(x, w) }", w=seeded(4)))
-    untested = replace(job.task.prepared, trials=[], profile={"x": ShapeRange((2,), (4,), (8,))})
+    job = Compilation(tmp_path, parse("(float[N] x) => (float[N] y) { y = Relu(x) }"))
+    untested = replace(job.task.prepared, trials=[], profile={"x": ShapeRange((1,), (4,), (1 << 31,))})
     assert reasons(job.run(prepared=untested))["y"].startswith("the shape profile is at fault")
 
 
@@ -72,6 +72,14 @@ def test_convolutions_are_lifted_once_a_build_fails(tmp_path, monkeypatch):
     job = Compilation(tmp_path, model)
     plan = Supervisor(monkeypatch, job, lambda nodes, _: nodes == ["y"] and "crashed").run()
     assert (layout(plan), [repair.rule for repair in plan.rewrites]) == ("y/lift y y/lower", ["lift-conv1d"])
+    job.check_answers(plan)
+
+
+@pytest.mark.parametrize(("guilty", "rules"), [("a", []), ("y", ["expand-HardSwish"])])
+def test_a_layer_is_expanded_only_if_it_is_guilty_itself(tmp_path, monkeypatch, guilty, rules):
+    job = Compilation(tmp_path, parse("(float[4] x) => (float[4] y) { a = Neg(x)  y = HardSwish(a) }"))
+    plan = Supervisor(monkeypatch, job, lambda nodes, _: guilty in nodes and "crashed").run()
+    assert ([repair.rule for repair in plan.rewrites], len(plan.engines)) == (rules, 1)
     job.check_answers(plan)
 
 

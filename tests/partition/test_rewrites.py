@@ -15,7 +15,9 @@ def rewritten(body, rule, *, opset=17, **weights):
     want, flow, types = run(model, x=X)["y"], Flow(model), infer(model)
     assert rules_for(flow, types, range(len(flow.nodes))) == [rule]
     assert "y" in rewrite(flow, types, rule).nodes
-    np.testing.assert_allclose(run(model, x=X)["y"], want, atol=1e-5, strict=True)
+    got = run(model, x=X)["y"]
+    assert got.shape == want.shape
+    np.testing.assert_allclose(got, want, atol=1e-5)
     return model
 
 

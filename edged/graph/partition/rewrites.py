@@ -13,6 +13,7 @@ from edged.graph.partition.editing import free_names, set_nodes
 from edged.graph.partition.flow import Flow
 from edged.graph.partition.types import Values, sizes_of
 from edged.graph.repair.functions import by_definition
+from edged.graph.repair.schemas import fits
 from edged.graph.usage import attributes_of
 from edged.graph.walk import all_nodes
 from edged.graph.weights import to_array
@@ -55,6 +56,8 @@ class Rule(NamedTuple):
     # The nodes that take the place of one, or None where the rule does not fit it.
     replacement: Callable[[NodeProto, Editor], list[NodeProto] | None]
     detail: str
+    # It cannot make an engine slower or less exact, so it is worth a try before the guilty node is known.
+    harmless: bool = False
 
 
 def _lifted(node: NodeProto, editor: Editor) -> list[NodeProto] | None:
@@ -76,7 +79,7 @@ def _lifted(node: NodeProto, editor: Editor) -> list[NodeProto] | None:
 def _expanded(node: NodeProto, editor: Editor) -> list[NodeProto] | None:
     types = {name: editor.types[name].type for name in node.input if name in editor.types}
     graph = by_definition(node, editor.flow.opset, types, editor.names.fresh)
-    if graph is None:
+    if graph is None or not all(fits(inner, editor.flow.opset) for inner in all_nodes(graph)):
         return None
     for inner in all_nodes(graph):
         inner.name = editor.names.fresh(f"{node.name}/{inner.op_type}")
@@ -128,7 +131,7 @@ def _elements(source: NodeProto, editor: Editor) -> list[str] | None:
 
 
 RULES = {
-    "lift-conv1d": Rule(("Conv", "ConvTranspose"), _lifted, "1-D convolutions run as 2-D ones of height 1"),
+    "lift-conv1d": Rule(("Conv", "ConvTranspose"), _lifted, "1-D convolutions run as 2-D ones of height 1", True),
     "unpack-sequences": Rule(
         ("SequenceAt", "ConcatFromSequence"), _without_sequence, "tensors are taken directly, and not from a sequence"
     ),
@@ -136,10 +139,11 @@ RULES = {
 }
 
 
-def rules_for(flow: Flow, types: Values, nodes: Iterable[int]) -> list[str]:
+def rules_for(flow: Flow, types: Values, nodes: Iterable[int], *, on_suspicion: bool = False) -> list[str]:
     """The rules that would change one of these nodes."""
     chosen = [flow.nodes[index] for index in nodes]
-    candidates = {name: [node for node in chosen if _concerns(rule, node)] for name, rule in RULES.items()}
+    rules = {name: rule for name, rule in RULES.items() if rule.harmless or not on_suspicion}
+    candidates = {name: [node for node in chosen if _concerns(rule, node)] for name, rule in rules.items()}
     if not any(candidates.values()):
         return []
     editor = Editor(flow, types)

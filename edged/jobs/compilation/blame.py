@@ -1,4 +1,4 @@
-"""Narrows a failing piece down to the guilty nodes, within a bounded number of builds, and enters the rulings."""
+"""Narrows a failing piece down to the guilty nodes, within a bounded number of builds."""
 
 from __future__ import annotations
 
@@ -19,24 +19,23 @@ MOST_TRIALS = 64
 MOST_TRIALS_OF_ONE = 256
 _MOST_SUSPECTS = 3
 
-_Finding = tuple[Ruling, list[str], str]
+Finding = tuple[Ruling, list[str], str]
 # Tries a piece, unless that takes a build and the given number of trials has been made: then it raises NoTrialsLeft.
 Trial = Callable[[Drawing, int], Outcome | None]
 
 
 class Inquiry:
-    """`narrow` adds at least one ruling, so partitioning again always gets further."""
+    """`narrow` always finds something, so partitioning again gets further."""
 
     def __init__(self, drafter: Drafter, journal: Journal, riders: Set[int], trial: Trial) -> None:
         self._drafter, self._journal, self._riders, self._trial = drafter, journal, riders, trial
         self._placer, self._flow = drafter.placer, drafter.placer.flow
 
-    def narrow(self, piece: Piece, fault: Outcome, suspects: Collection[str] = ()) -> None:
-        # Entered only at the end: a process that carries on after a crash must meet the same piece again.
-        for finding in self._usual_suspects(piece, suspects) or list(self._halve(piece, fault)):
-            self._journal.rule(*finding)
+    def narrow(self, piece: Piece, fault: Outcome, suspects: Collection[str] = ()) -> list[Finding]:
+        """Nothing is ruled meanwhile: a process that carries on after a crash must meet the same piece again."""
+        return self._usual_suspects(piece, suspects) or list(self._halve(piece, fault))
 
-    def _usual_suspects(self, piece: Piece, named: Collection[str]) -> list[_Finding]:
+    def _usual_suspects(self, piece: Piece, named: Collection[str]) -> list[Finding]:
         """Tries alone the nodes that TensorRT named, and all of a kind of which two are guilty already."""
         flow, findings = self._flow, []
         excluded = self._journal.rulings("exclude").keys() & flow.positions.keys()
@@ -50,7 +49,7 @@ class Inquiry:
                     findings.append(self._convict(alone, fault))
         return findings
 
-    def _halve(self, piece: Piece, fault: Outcome) -> Iterator[_Finding]:
+    def _halve(self, piece: Piece, fault: Outcome) -> Iterator[Finding]:
         parts = halves(self._placer, piece, self._riders, [1] * len(piece.members))
         try:
             faults = [(part, found) for part in parts or () if (found := self._fault(part, MOST_TRIALS))]
@@ -69,7 +68,7 @@ class Inquiry:
         outcome = self._trial(self._drafter.draw(piece), most)
         return outcome if outcome and outcome.kind in FAULTS else None
 
-    def _convict(self, piece: Piece, fault: Outcome) -> _Finding:
+    def _convict(self, piece: Piece, fault: Outcome) -> Finding:
         """The precision and the profile are heard first, since the fault may be theirs."""
         draw, names = self._drafter.draw, [self._flow.names[index] for index in piece.members]
         drawing, reason = draw(piece), _fault_text(fault)

@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
+import time
+
 from edged.jobs.report import Report
 from edged.tasks import Progress
 
 _BEFORE_BUILDS = 0.1
+_INTERVAL_SECONDS = 0.2
 
 
 class Meter:
     def __init__(self, report: Report) -> None:
         self._report = report
-        self._fraction = 0.0
+        self._fraction = self._next_survey_report = 0.0
 
     def surveying(self, done: float) -> None:
-        # It is called for each tensor.
-        if done * _BEFORE_BUILDS >= self._fraction + 0.002:
+        """Called for each tensor, so most calls show nothing."""
+        if time.monotonic() >= self._next_survey_report:
+            self._next_survey_report = time.monotonic() + _INTERVAL_SECONDS
             self._show("surveying the graph", done * _BEFORE_BUILDS)
 
     def building(self, phase: str, done: float) -> None:

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Iterable, Set
+from typing import NamedTuple, NoReturn
 
 from edged.compiler.oracle import Oracle
 from edged.graph.partition.flow import Piece
 from edged.graph.partition.placement import Layout
 from edged.graph.partition.rewrites import rules_for
 from edged.graph.partition.split import halves, weights_by_member
-from edged.jobs.compilation.blame import Inquiry
+from edged.jobs.compilation.blame import Inquiry, Trial
 from edged.jobs.compilation.drawings import Drafter, Drawing
 from edged.jobs.compilation.journal import FAULTS, Journal
 from edged.jobs.compilation.meter import Meter
@@ -88,15 +88,22 @@ class Search:
             layout = self._parser.settle(excluded, cuts)
         except Unexplained as refusal:
             piece = refusal.piece
-            self._try_rewrites(piece.nodes)
-            inquiry = Inquiry(self._drafter, journal, set(piece.nodes) - set(piece.members), self._parse_trial)
-            inquiry.narrow(piece, Outcome("refused", str(refusal)))
-            raise _Ruled from None
+            riders = set(piece.nodes) - set(piece.members)
+            self._settle_fault(piece, Outcome("refused", str(refusal)), riders, self._parse_trial)
         self._try_rewrites(self._parser.refused & layout.reasons.keys())
         return layout
 
-    def _try_rewrites(self, nodes: Iterable[int]) -> None:
-        fitting = rules_for(self._flow, self._placer.facts.values, nodes)
+    def _settle_fault(self, piece: Piece, fault: Outcome, riders: Set[int], trial: Trial) -> NoReturn:
+        self._try_rewrites(piece.nodes, on_suspicion=True)
+        findings = Inquiry(self._drafter, self._journal, riders, trial).narrow(piece, fault, self._workshop.suspects)
+        guilty = [name for ruling, names, _ in findings if ruling == "exclude" for name in names]
+        self._try_rewrites(self._flow.positions[name] for name in guilty)
+        for finding in findings:
+            self._journal.rule(*finding)
+        raise _Ruled
+
+    def _try_rewrites(self, nodes: Iterable[int], *, on_suspicion: bool = False) -> None:
+        fitting = rules_for(self._flow, self._placer.facts.values, nodes, on_suspicion=on_suspicion)
         if untried := [rule for rule in fitting if rule not in self._journal.rulings("rewrite")]:
             self._journal.rule("rewrite", untried, "TensorRT refused the original")
             raise GraphRewritten
@@ -107,10 +114,7 @@ class Search:
         parts = halves(self._placer, piece, layout.riders, masses)
         result = self._engine(piece, splittable=parts is not None)
         if isinstance(result, Outcome) and result.kind in FAULTS:
-            self._try_rewrites(piece.nodes)
-            inquiry = Inquiry(self._drafter, self._journal, layout.riders, self._build_trial)
-            inquiry.narrow(piece, result, self._workshop.suspects)
-            raise _Ruled
+            self._settle_fault(piece, result, layout.riders, self._build_trial)
         if isinstance(result, Outcome) and parts and self._smaller_may_fit(piece, layout, masses):
             return [fate for part in parts for fate in self._fit(part, layout)]
         self._members_done += len(piece.members)
