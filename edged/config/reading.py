@@ -83,13 +83,24 @@ def _convert(kind: Any, layers: Sequence[Node | None], key: str) -> Any:
     """Later layers override earlier ones. A section with nothing in it gives None."""
     nodes = [node for node in layers if node is not None]
     if get_origin(kind) is Annotated:
-        return [_scalar(get_args(kind)[1], node, key) for node in nodes][-1]
+        return _scalar(get_args(kind)[1], _winner(nodes, key), key)
     if get_origin(kind) is list:
-        return [[_convert(get_args(kind)[0], [item], key) for item in _items(node)] for node in nodes][-1]
+        return [_convert(get_args(kind)[0], [item], key) for item in _items(_winner(nodes, key))]
     if get_origin(kind) is dict:
         members = _members(nodes, key, dotted=False)
         return {name: _convert(get_args(kind)[1], found, f"{key}.{name}") for name, (_, found) in members.items()}
     return _section(kind, nodes, key) if nodes else None
+
+
+def _winner(nodes: list[Node], key: str) -> Node:
+    # A file can set one thing twice by writing it once nested and once with a dot.
+    if len(nodes) > 1 and nodes[1].start_mark.name != _OVERRIDE:
+        raise _repeated(nodes[1], key, nodes[0])
+    return nodes[-1]
+
+
+def _repeated(node: Node, name: str, first: Node) -> InvalidSettings:
+    return _wrong(node, f"{name!r} is already set on line {first.start_mark.line + 1}; keep one of the two")
 
 
 def _section(kind: Any, nodes: list[Node], key: str) -> Any:
@@ -127,8 +138,7 @@ def _members(nodes: list[Node], key: str, *, dotted: bool) -> dict[str, tuple[No
         for name_node, value in node.value:
             name = _scalar(str, name_node, f"a name in {key or 'the file'}")
             if name in seen:
-                first = seen[name].start_mark.line + 1
-                raise _wrong(name_node, f"{name!r} is already set on line {first}; keep one of the two")
+                raise _repeated(name_node, name, seen[name])
             seen[name] = name_node
             # In a file, the names of models and tensors may hold dots of their own.
             if "." in name and (dotted or name_node.start_mark.name == _OVERRIDE):

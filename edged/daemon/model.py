@@ -53,7 +53,7 @@ class Model:
 
     @property
     def cache_entries(self) -> set[str]:
-        own = [self.prepared and self.prepared.digest, self.order and self.order.key.digest]
+        own = [self.prepared.digest if self.prepared else None, self.order.key.digest if self.order else None]
         return {*filter(None, own), *self.progress.engines}
 
 

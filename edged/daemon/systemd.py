@@ -12,7 +12,7 @@ from edged.errors import InvalidSettings
 from edged.text import printable
 
 try:
-    from systemd import daemon
+    import systemd.daemon as daemon
 except ImportError:
     daemon = None
 

@@ -137,7 +137,8 @@ def explain_miss(key: Key, cached: Iterable[Key]) -> Miss:
     relatives = [other for other in cached if other.kind == key.kind and other.ingredients.get("graph") == graph]
     if not relatives:
         return Miss("absent", "this graph is not in the cache")
-    return Miss("changed", "; ".join(min((differences(k.ingredients, key.ingredients) for k in relatives), key=len)))
+    nearest = min((differences(other.ingredients, key.ingredients) for other in relatives), key=len)
+    return Miss("changed", "; ".join(nearest))
 
 
 def _read(folder: Path) -> Entry | None:

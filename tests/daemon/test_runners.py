@@ -1,0 +1,97 @@
+"""Runners are replaced, and a model that keeps killing them is set aside."""
+
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from edged.daemon.blame import STRIKES_TO_SET_ASIDE, suspects, with_strike
+from edged.daemon.runners import Exit
+from edged.errors import InvalidModel, NotReady, UnknownModel
+from tests.support.daemon import is_alive, wait_until
+from tests.support.serving import Traffic, X, factor_of, looper, scaler
+
+ENDLESS = {"turns": np.int64(1 << 60), "x": X[0]}
+
+
+def test_swaps_fail_no_request_and_a_broken_file_leaves_the_old_serving(plain, tmp_path):
+    plain.client.load(scaler(tmp_path, 2), "m")
+    (tmp_path / "cut.onnx").write_bytes(scaler(tmp_path, 5).read_bytes()[:40])
+    with Traffic(lambda: factor_of(plain.client, "m")) as traffic:
+        for factor, isolate, runners in ((3, False, 1), (4, True, 2), (2, False, 1)):
+            plain.client.load(scaler(tmp_path, factor), "m", isolate=isolate)
+            assert (factor_of(plain.client, "m"), len(plain.runners())) == (factor, runners)
+            traffic.flow()
+        with pytest.raises(InvalidModel):
+            plain.client.load(tmp_path / "cut.onnx", "m")
+    assert (set(traffic.answers), factor_of(plain.client, "m")) == ({2, 3, 4}, 2)
+    assert len(list(plain.state.glob("blobs/*"))) == 1
+    plain.client.unload("m")
+    with pytest.raises(UnknownModel):
+        factor_of(plain.client, "m")
+    assert (plain.restart().client.models(), list(plain.state.glob("blobs/*"))) == ([], [])
+
+
+def test_clients_ride_out_a_dead_runner_and_a_restart(plain, tmp_path):
+    plain.client.load(scaler(tmp_path, 2))
+    with (
+        Traffic(lambda: factor_of(plain.client, "times2")) as traffic,
+        plain.client.bind("times2", {"x": (1, 4)}) as call,
+    ):
+        call.inputs["x"][...] = X
+        call.run()
+        plain.runners()[0].kill()
+        wait_until(lambda: plain.metric("edged_runner_restarts_total", cause="crash") == 1)
+        traffic.flow()
+        plain.restart()
+        call.inputs["x"][...] = -X
+        call.run()
+        np.testing.assert_array_equal(call.outputs["y"], -2 * X)
+
+
+def test_a_frozen_runner_is_replaced(start_daemon, tmp_path):
+    daemon = start_daemon({"providers": "cpu", "runtime.request_timeout": "1s"})
+    daemon.client.load(scaler(tmp_path, 2))
+    frozen = daemon.runners()[0]
+    frozen.send_signal(signal.SIGSTOP)
+    wait_until(lambda: not is_alive(frozen), "the runner to be ended")
+    daemon.wait_for("times2", lambda status: status["ready"] and daemon.runners())
+    assert (factor_of(daemon.client, "times2"), daemon.metric("edged_runner_restarts_total", cause="hang")) == (2, 1)
+
+
+def test_a_model_that_keeps_killing_the_runner_is_set_aside_and_the_others_go_on(plain, tmp_path):
+    path, sample = looper(tmp_path)
+    plain.client.load(path, samples=[sample])
+    plain.client.load(scaler(tmp_path, 2))
+    with ThreadPoolExecutor() as threads:
+        request = threads.submit(plain.client.infer, "looper", ENDLESS)
+        for restarts in range(STRIKES_TO_SET_ASIDE):
+            wait_until(lambda n=restarts: plain.metric("edged_runner_restarts_total") == n)
+            plain.wait_for("looper", lambda status: status["ready"])
+            runner = plain.runners()[0]
+            wait_until(lambda runner=runner, idle=runner.cpu_times().user: runner.cpu_times().user > idle + 0.1)  # noqa: B008
+            runner.send_signal(signal.SIGSEGV)
+        with pytest.raises(NotReady, match=r"set aside: it brought the runner down 3 times.*signal 11"):
+            request.result()
+    assert factor_of(plain.client, "times2") == 2
+    assert plain.restart().json("status", "looper")["state"] == "set_aside"
+    assert plain.json("rebuild", "looper")["ready"]
+
+
+@pytest.mark.parametrize(
+    ("culprit", "busy", "expected"),
+    [
+        (None, [0, 0, 0, 0, 0, 0], []),
+        (None, [1, 0, 1, 0, 0, 0], ["a", "b"]),
+        ("b", [1, 0, 1, 0, 0, 0], ["b"]),
+        (None, [1, 0, 0, 0, 0, 1], []),
+        ("a", [0, 1, 1, 0, 0, 0], []),
+    ],
+)
+def test_who_is_suspected(culprit, busy, expected):
+    assert suspects(Exit("crash", "", culprit, bytes(busy)), {"a": 0, "b": 2}) == expected
+
+
+def test_old_strikes_lapse():
+    assert with_strike([0, 500], 700) == [500, 700]

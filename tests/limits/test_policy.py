@@ -1,0 +1,45 @@
+import pytest
+
+from edged.board.memory import Memory, parse_meminfo
+from edged.limits.policy import MIB, Limits, Reading, floor_for, judge, poll_interval, room, why_wait
+
+LIMITS = Limits(memory=1000 * MIB, floor=300 * MIB, stall=60)
+
+
+@pytest.mark.parametrize(
+    ("readings", "stopped_at", "words"),
+    [
+        ([(200, 5000, 0), (700, 4500, 0), (1000, 4200, 0), (1001, 4199, 0)], 3, "build.memory_limit"),
+        ([(200, 5000, 0), (200, 299, 0)], 1, "build.min_available"),  # GPU memory, which RSS does not show
+        ([(200, 300, 0), (900, 4000, 59), (900, 4000, 0)], None, None),
+        ([(200, 5000, 60), (200, 5000, 61)], 1, "build.stall_timeout"),
+    ],
+)
+def test_a_job_is_stopped_at_the_first_reading_beyond_a_limit(readings, stopped_at, words):
+    deaths = [judge(LIMITS, Reading(used * MIB, free * MIB, quiet)) for used, free, quiet in readings]
+    assert next((index for index, death in enumerate(deaths) if death), None) == stopped_at
+    assert stopped_at is None or words in deaths[stopped_at].detail
+
+
+def test_polling_quickens_as_either_headroom_shrinks():
+    def interval(used, free):
+        return poll_interval(LIMITS, Reading(used * MIB, free * MIB, 0))
+
+    assert interval(0, 9000) > interval(600, 9000) > interval(999, 9000) > 0
+    assert interval(0, 9000) > interval(0, 700) > interval(0, 301) > 0
+
+
+def test_a_job_gets_the_lesser_of_its_limit_and_the_free_memory():
+    assert [room(2000, 300, limit) for limit in (None, 500, 5000)] == [1700, 500, 1700]
+    assert why_wait(2000 * MIB, 300 * MIB, None) is None
+    assert "400 MiB is free" in why_wait(400 * MIB, 300 * MIB, None)
+
+
+def test_the_floor_follows_the_size_of_the_board():
+    floors = [floor_for(Memory(gib << 30, 0), None) // MIB for gib in (1, 8, 64)]
+    assert (floors, floor_for(Memory(1 << 30, 0), 5)) == ([128, 655, 1024], 5)
+
+
+def test_neither_swap_nor_the_contiguous_reserve_counts_as_free():
+    text = "MemTotal: 8000 kB\nMemAvailable: 3000 kB\nSwapFree: 4000 kB\nCmaFree: 250 kB\nHugePages_Total: 0\n"
+    assert parse_meminfo(text) == Memory(8000 * 1024, 2750 * 1024)

@@ -1,0 +1,114 @@
+import io
+import os
+
+import pytest
+
+from edged.errors import InvalidRequest, StoreError
+from edged.store.cache import MANIFEST, Entry, Key
+from edged.store.layout import Store
+from edged.store.ledger import Ledger, Outcome
+from edged.store.registry import Record
+
+KEY = Key("engine", {"graph": "g", "TensorRT": "10.3", "precision": "fp16"})
+
+
+@pytest.fixture
+def store(tmp_path):
+    with Store(tmp_path / "state").owned() as owned:
+        yield owned
+
+
+def commit(store, key, data=b"engine bytes"):
+    with store.scratch() as folder:
+        return store.cache.commit(key, folder, {"engine.plan": data})
+
+
+@pytest.mark.parametrize("file", ["engine.plan", MANIFEST])
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda path: path.write_bytes(path.read_bytes()[:-3] + b"\xff" + path.read_bytes()[-2:]),
+        lambda path: path.write_bytes(path.read_bytes()[:5]),
+        lambda path: path.write_bytes(b""),
+        lambda path: path.unlink(),
+    ],
+    ids=["flipped", "truncated", "emptied", "deleted"],
+)
+def test_a_damaged_entry_is_a_miss_once_and_can_be_made_again(store, file, damage):
+    damage(commit(store, KEY).folder / file)
+    assert [store.cache.find(KEY).reason for _ in range(2)] == ["damaged", "absent"]
+    commit(store, KEY)
+    assert isinstance(store.cache.find(KEY), Entry)
+
+
+def test_a_miss_names_the_fact_that_differs(store):
+    commit(store, KEY)
+    commit(store, Key("engine", {"graph": "g", "TensorRT": "8.6", "precision": "fp32"}))
+    miss = store.cache.find(Key("engine", KEY.ingredients | {"TensorRT": "10.16"}))
+    assert (miss.reason, miss.detail) == ("changed", "TensorRT was 10.3, is 10.16")
+    assert store.cache.find(Key("engine", KEY.ingredients | {"graph": "h"})).reason == "absent"
+
+
+def test_pruning_takes_the_least_recently_used_and_spares_those_in_use(store):
+    keys = [Key("engine", {"graph": name}) for name in "abcd"]
+    for age, key in enumerate(keys):
+        os.utime(commit(store, key, bytes(100)).folder, (age, age))
+    store.cache.find(keys[1])
+    removed = store.cache.prune(store.cache.entries(), 300, {keys[0].digest})
+    assert [entry.digest for entry in removed] == [keys[2].digest]
+    store.cache.prune(store.cache.entries(), 0, {keys[0].digest})
+    assert store.cache.digests() == [keys[0].digest]
+
+
+def test_a_second_owner_is_refused(store):
+    with pytest.raises(StoreError, match="another edged is using"), Store(store.root).owned():
+        pass
+
+
+@pytest.mark.parametrize(("stamp", "words"), [("2\n", "format 2.*upgrade edged"), ("", "format version")])
+def test_an_unknown_format_is_refused_untouched(tmp_path, stamp, words):
+    (tmp_path / "format").write_text(stamp)
+    with pytest.raises(StoreError, match=words), Store(tmp_path).owned():
+        pass
+    assert [path.name for path in tmp_path.iterdir()] == ["format"]
+
+
+def test_a_folder_with_somebody_elses_files_is_not_taken_over(tmp_path):
+    (tmp_path / "scratch").mkdir()
+    (tmp_path / "scratch" / "thesis.txt").touch()
+    with pytest.raises(StoreError, match="not as a state folder"), Store(tmp_path).owned():
+        pass
+    assert (tmp_path / "scratch" / "thesis.txt").exists()
+
+
+def test_names_never_become_paths(store):
+    store.registry.write(Record(name="../../escape", model="0" * 64))
+    assert [record.name for record in store.registry.read()[0]] == ["../../escape"]
+    assert sorted(path.name for path in store.root.parent.iterdir()) == ["state"]
+    with pytest.raises(InvalidRequest):
+        store.blobs.path("../format")
+
+
+def test_a_damaged_file_of_the_user_is_not_used(store):
+    digest = store.blobs.add(io.BytesIO(b"model"))
+    store.blobs.checked(digest).write_bytes(b"modem")
+    with pytest.raises(StoreError, match="load the model again"):
+        store.blobs.checked(digest)
+
+
+def test_a_step_is_given_up_after_two_power_losses_but_not_after_restarts(store):
+    def attempt(boot):
+        ledger = Ledger(store.notes, "topic", boot)
+        outcome = ledger.outcome("step")
+        ledger.begin("step")
+        return outcome and outcome.kind
+
+    assert [attempt(boot) for boot in "aaabbc"] == [None] * 5 + ["board_down"]
+
+
+def test_only_a_step_in_flight_can_be_blamed(store):
+    ledger, crash = Ledger(store.notes, "topic"), Outcome("crashed", "signal 11")
+    assert not ledger.end(crash)
+    ledger.begin("step")
+    assert Ledger(store.notes, "topic").end(crash)
+    assert Ledger(store.notes, "topic").outcome("step") == crash

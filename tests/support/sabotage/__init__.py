@@ -1,0 +1,37 @@
+"""Faults at chosen moments in a real daemon and its jobs, from outside the product."""
+
+import fcntl
+import json
+import sys
+from pathlib import Path
+
+EVER = sys.maxsize
+
+
+class Saboteur:
+    def __init__(self, folder):
+        self.folder = Path(folder)
+        self.folder.mkdir(parents=True)
+        self.env = {"PYTHONPATH": str(Path(__file__).parent), "SABOTAGE": str(self.folder)}
+
+    def disk(self, fault, first=1, last=None):
+        """Fails the store's writes, syncs and renames, counted from now: with an errno's name, or "kill"."""
+        self._order("disk", fault, first, last)
+
+    def build(self, signal_name, first=1, last=None):
+        """Signals a job just as it is about to build an engine."""
+        self._order("build", signal_name, first, last)
+
+    def calls(self, site):
+        with (self.folder / site).open() as file:
+            fcntl.flock(file, fcntl.LOCK_SH)
+            return json.load(file)["calls"]
+
+    def relent(self):
+        for site in ("disk", "build"):
+            self._order(site, None, 1, 1)
+
+    def _order(self, site, fault, first, last):
+        draft = self.folder / "draft"
+        draft.write_text(json.dumps({"fault": fault, "first": first, "last": last or first, "calls": 0}))
+        draft.replace(self.folder / site)

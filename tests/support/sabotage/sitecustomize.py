@@ -1,0 +1,52 @@
+"""Imported by every Python process of a daemon whose environment comes from `Saboteur.env`."""
+
+import errno
+import fcntl
+import json
+import os
+import pathlib
+import signal
+
+from edged.store import blobs, durable, ledger
+
+_FOLDER = pathlib.Path(os.environ["SABOTAGE"])
+_DAEMON = int(os.environ.get("EDGED_SUPERVISOR_PID", os.getpid()))
+
+
+def _due(site):
+    """Counts a call across all processes, and returns the fault that is due at it, if any."""
+    if not (_FOLDER / site).exists():
+        return None
+    with (_FOLDER / site).open("r+") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        order = json.load(file)
+        order["calls"] += 1
+        file.seek(0)
+        json.dump(order, file)
+        return order["fault"] if order["first"] <= order["calls"] <= order["last"] else None
+
+
+def _disk(real):
+    def call(*arguments, **keywords):
+        fault = _due("disk")
+        if fault == "kill":
+            os.kill(_DAEMON, signal.SIGKILL)
+            os.kill(os.getpid(), signal.SIGKILL)
+        if fault:
+            raise OSError(getattr(errno, fault), os.strerror(getattr(errno, fault)))
+        return real(*arguments, **keywords)
+
+    return call
+
+
+def _begin(self, step, real=ledger.Ledger.begin):
+    real(self, step)
+    if {"build", "trial"} & set(step.split()) and (fault := _due("build")):
+        os.kill(os.getpid(), getattr(signal, fault))
+
+
+os.fsync = _disk(os.fsync)
+blobs.write_all = durable.write_all = _disk(durable.write_all)
+pathlib.Path.replace = _disk(pathlib.Path.replace)
+pathlib.Path.rename = _disk(pathlib.Path.rename)
+ledger.Ledger.begin = _begin
