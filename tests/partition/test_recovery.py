@@ -1,6 +1,7 @@
 """Builds that fail, die or run short. Refusals are the real builder's; deaths are injected before it starts."""
 
 import shutil
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ from msgspec.structs import replace
 from edged.compiler.oracle import open_oracle
 from edged.errors import OutOfMemory
 from edged.graph.weights import open_model
+from edged.jobs import compile as compile_job
 from edged.jobs.compilation import blame, workshop
 from edged.jobs.compilation.forecast import growth_factor, own_memory
 from edged.plan import ShapeRange
@@ -206,3 +208,29 @@ def test_a_build_that_its_weights_doom_never_starts(tmp_path, monkeypatch):
 
 def test_the_forecast_follows_the_leanest_earlier_build():
     assert growth_factor([]) < growth_factor([8, 4]) < 4
+
+
+def test_a_large_heap_is_left_behind_between_builds(tmp_path, monkeypatch):
+    monkeypatch.setattr(workshop, "LARGE_WEIGHTS", 0)
+    monkeypatch.setattr(workshop, "_WASTED_HEAP", -1)
+    text = "(float[1,1,4,4] x) => (float[1,1,4,4] y) { a = Neg(x)  b = LpPool<kernel_shape=[1,1], p=3>(a)  y = Neg(b) }"
+    job = Compilation(tmp_path, parse(text))
+    task = replace(job.task, folder=str(job.folder))
+    assert (compile_job.run(task, job.events.append), len(job.built)) == (None, 1)
+    assert (layout(compile_job.run(task, job.events.append)), len(job.built)) == ("a | (b) | y", 2)
+
+
+def test_the_timing_cache_passes_from_one_build_to_the_next(tmp_path, monkeypatch):
+    """TensorRT-RTX uses none, so the test writes the file in its place."""
+    monkeypatch.setattr(workshop, "load_library", lambda: SimpleNamespace(uses_timing_cache=True))
+
+    def add_timing(nodes, settings):
+        with settings.timing_cache.open("a") as file:
+            file.write(nodes[-1])
+
+    supervisor = Supervisor(monkeypatch, None, add_timing)
+    for length in (1, 2):
+        supervisor.job = Compilation(tmp_path, matmul_chain(length))
+        supervisor.run()
+    [entry] = [entry for entry in supervisor.job.store.cache.entries() if entry.manifest.key.kind == "timing"]
+    assert (entry.folder / "timing.cache").read_text() == "m0m1"
