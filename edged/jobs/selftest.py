@@ -25,7 +25,8 @@ _GRAPHS = {
         a = {_CONVOLUTION}(x, w0)  b = Relu(a)  c = {_CONVOLUTION}(b, w1)  d = Relu(c)  y = {_CONVOLUTION}(d, w2) }}""",
     # No TensorRT takes an LpPool with p = 3.
     "mixed": f"""(float[1,16,32,32] x) => (float[1,16,16,16] y) {{
-        a = {_CONVOLUTION}(x, w0)  b = LpPool<p=3, kernel_shape=[2,2], strides=[2,2]>(a)  y = {_CONVOLUTION}(b, w1) }}""",
+        a = {_CONVOLUTION}(x, w0)  b = LpPool<p=3, kernel_shape=[2,2], strides=[2,2]>(a)
+        y = {_CONVOLUTION}(b, w1) }}""",
     # Where x is large enough: so the size of `at` depends on the data, and rounding cannot change it.
     "search": f"""(float[1,16,32,32] x) => (float[1,16,32,32] y, int64[4,M] at) {{
         y = {_CONVOLUTION}(x, w0)  large = Greater(x, least)  at = NonZero(large) }}""",
@@ -38,7 +39,7 @@ def write_models(folder: str) -> dict[str, str]:
     random = np.random.default_rng(0)
     weights = {f"w{index}": random.normal(0, 0.1, (16, 16, 3, 3)) for index in range(3)} | {"least": np.array(0.9)}
     images = random.uniform(-1, 1, (4, 16, 32, 32)).astype(np.float32)
-    cases = {
+    cases: dict[str, Tensors] = {
         "plain": {"min": images[:1], "opt": images[:2], "max": images},
         "mixed": {"first": images[:1], "second": images[1:2]},
         "search": {"many": images[:1], "none": images[:1] / 2, "few": images[:1] * 0.901},

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import mmap
+import threading
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,6 +19,8 @@ from edged.runtime.backend import DeviceFault, OutOfProfile
 from edged.runtime.device_workspace import NARROWED, DeviceTensor, DeviceWorkspace, DType, narrowed
 from edged.tensorfile import Array
 from edged.text import listed, shape_text
+
+_loading = threading.Lock()
 
 
 class _Port(NamedTuple):
@@ -39,7 +42,9 @@ class EngineStage:
         self._allocators: dict[str, Any] = {}
         self._shape_tensors: dict[str, Array] = {}
         try:
-            self._library = load_library()
+            # Of two that were made at once, TensorRT might go on using the logger of the one that was dropped.
+            with _loading:
+                self._library = load_library()
         except Unavailable as error:
             raise DeviceFault(str(error)) from None
         try:
@@ -211,7 +216,7 @@ def _allocator_type(trt: Any) -> Any:
         """TensorRT calls this during `execute_async_v3`, and swallows whatever it raises."""
 
         def __init__(self, workspace: DeviceWorkspace, port: _Port) -> None:
-            trt.IOutputAllocator.__init__(self)
+            super().__init__()
             self._workspace = workspace
             self._port = port
             self._failure: Exception | None = None

@@ -77,6 +77,6 @@ class CudaStage(_SessionStage):
             raise self._session.failure(error) from None
         self._session.run_bound(binding)
         for (name, (dtype, kind)), value in zip(self._outputs.items(), binding.get_outputs(), strict=True):
-            if (value.data_type(), value.device_name()) != (kind, "cuda"):
+            if value.data_type() != kind or value.device_name() == "cpu":
                 raise DeviceFault(f"{name!r} came as {value.data_type()} on {value.device_name()}, not {kind} on cuda")
             workspace.adopt(name, DeviceTensor(value.data_ptr(), tuple(value.shape()), dtype, dtype))
