@@ -116,7 +116,7 @@ def ps(as_json: bool) -> None:
     (print_json if as_json else views.show_models)(daemon().json("GET", "/v1/models"))
 
 
-def wait_for_build(transport: Transport, model: Status, *, outlives_us: bool = True) -> Status:
+def wait_for_build(transport: Transport, model: Status) -> Status:
     from edged.cli.progress import build_progress
 
     name = model["name"]
@@ -124,8 +124,7 @@ def wait_for_build(transport: Transport, model: Status, *, outlives_us: bool = T
         with build_progress(name) as show:
             return admin.await_build(transport, name, show)
     except KeyboardInterrupt:
-        if outlives_us:
-            say(f"the build of {name} goes on; `edgectl status` shows it, and `edgectl cancel` stops it", err=True)
+        say(f"the build of {name} goes on; `edgectl status` shows it, and `edgectl cancel` stops it", err=True)
         raise
 
 

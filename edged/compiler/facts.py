@@ -14,7 +14,7 @@ from onnx import ModelProto, NodeProto, TensorProto
 from edged.compiler.targets import LATEST, Release
 from edged.graph.unstable import RANDOM
 from edged.graph.usage import attributes_of
-from edged.graph.walk import all_graphs
+from edged.graph.walk import all_graphs, default_opset
 from edged.graph.weights import to_array
 from edged.tensorfile import Array
 
@@ -52,7 +52,7 @@ class Known:
     """What a model says of its values, bodies included."""
 
     def __init__(self, model: ModelProto) -> None:
-        self.opset = next((entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")), 0)
+        self.opset = default_opset(model)
         self.outputs = {value.name for value in model.graph.output}
         self.constants: dict[str, TensorProto] = {}
         self.types: dict[str, int] = {}

@@ -12,7 +12,7 @@ import numpy as np
 import onnx
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
-from edged.graph.walk import all_graphs, all_nodes, all_tensors, bodies, reads
+from edged.graph.walk import all_graphs, all_nodes, all_tensors, bodies, default_opset, reads
 from edged.graph.weights import chunks, is_external, point_at, save_model, to_array
 from edged.plan import Precision
 from edged.tensorfile import Array
@@ -117,7 +117,7 @@ class _Conversion:
     def __init__(self, model: ModelProto, weights: BinaryIO, weights_path: Path) -> None:
         self._graph = graph = model.graph
         self._weights, self._weights_path = weights, weights_path
-        self._opset = next((entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")), 0)
+        self._opset = default_opset(model)
         self._constants = {tensor.name: tensor for tensor in graph.initializer}
         types = {v.name: v.type.tensor_type.elem_type for v in [*graph.input, *graph.value_info, *graph.output]}
         types |= {name: tensor.data_type for name, tensor in self._constants.items()}

@@ -23,6 +23,11 @@ _ALIGNMENT = 64
 _CHUNK = 8 << 20
 
 
+def inline_limit(tensor: TensorProto) -> int:
+    """A list of sizes, such as a Split's, may be long."""
+    return 64 << 10 if tensor.data_type == TensorProto.INT64 and len(tensor.dims) == 1 else INLINE_BYTES
+
+
 def is_external(tensor: TensorProto) -> bool:
     return tensor.data_location == TensorProto.EXTERNAL
 
@@ -89,7 +94,11 @@ def save_model(model: ModelProto, path: Path) -> None:
     """Writes `path`, and beside it a `.data` file with just the large tensors that this model uses."""
     copy = ModelProto()
     copy.CopyFrom(model)
-    large = [tensor for tensor in all_tensors(copy.graph) if is_external(tensor) or len(tensor.raw_data) > INLINE_BYTES]
+    large = [
+        tensor
+        for tensor in all_tensors(copy.graph)
+        if is_external(tensor) or len(tensor.raw_data) > inline_limit(tensor)
+    ]
     if large:
         data = path.with_name(path.name + ".data")
         # The model may point into the very file that is being replaced.
