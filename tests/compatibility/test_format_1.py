@@ -9,7 +9,7 @@ import onnx
 import pytest
 
 from tests.support.daemon import Daemon
-from tests.support.serving import factor_of, scaler
+from tests.support.workload import factor_of, scaler
 
 OPTIONS = {
     "shapes": {"x": {"min": [1, 4], "opt": [2, 4], "max": [4, 4]}},

@@ -8,7 +8,7 @@ import pytest
 from edged.errors import NotReady, OutOfMemory
 from tests.support.daemon import wait_until
 from tests.support.sabotage import EVER
-from tests.support.serving import Traffic, factor_of, scaler
+from tests.support.workload import Traffic, factor_of, scaler
 
 
 def stopped_job(daemon):

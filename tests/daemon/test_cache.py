@@ -14,7 +14,7 @@ from edged.errors import StoreError
 from tests.support.daemon import Daemon, wait_until
 from tests.support.graphs import parse, save, seeded
 from tests.support.sabotage import EVER
-from tests.support.serving import Traffic, factor_of, scaler
+from tests.support.workload import Traffic, factor_of, scaler
 
 
 def engine_of(status):

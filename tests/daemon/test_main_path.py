@@ -15,7 +15,7 @@ import pytest
 from edged.errors import InvalidModel, InvalidRequest
 from tests.support.daemon import Daemon, edgectl
 from tests.support.graphs import run
-from tests.support.serving import IMAGE, factor_of, mixed, scaler
+from tests.support.workload import IMAGE, factor_of, mixed, scaler
 
 
 @pytest.fixture(scope="module")

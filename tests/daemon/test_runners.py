@@ -10,7 +10,7 @@ from edged.daemon.blame import STRIKES_TO_SET_ASIDE, suspects, with_strike
 from edged.daemon.runners import Exit
 from edged.errors import InvalidModel, NotReady, UnknownModel
 from tests.support.daemon import is_alive, wait_until
-from tests.support.serving import Traffic, X, factor_of, looper, scaler
+from tests.support.workload import Traffic, X, factor_of, looper, scaler
 
 ENDLESS = {"turns": np.int64(1 << 60), "x": X[0]}
 

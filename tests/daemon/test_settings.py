@@ -14,7 +14,7 @@ from edged import Client
 from edged.daemon.access import Peer, check_manager
 from edged.errors import PermissionDenied, TooLarge
 from tests.support.daemon import BIN, free_port, wait_until
-from tests.support.serving import factor_of, mixed, scaler
+from tests.support.workload import factor_of, mixed, scaler
 
 NOBODY = 65534
 

@@ -101,7 +101,8 @@ def check_every_point(folder, fault, loss=None, forget_sync_of=None):
             assert isinstance(new, Entry) or new.reason == "absent"
             assert not list(root.rglob("*.partial"))
         if disk.left > 0:
-            return nth - 1
+            break
+    return nth - 1
 
 
 @pytest.mark.parametrize(

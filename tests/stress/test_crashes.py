@@ -14,7 +14,7 @@ from edged import Client, EdgedError
 from edged.errors import NotReady, StoreError, UnknownModel, Unreachable
 from tests.support.daemon import Daemon, is_alive, wait_until
 from tests.support.sabotage import Saboteur
-from tests.support.serving import factor_of, scaler
+from tests.support.workload import factor_of, scaler
 
 NAMES = ("a", "b", "c")
 

@@ -5,7 +5,7 @@ import pytest
 
 from tests.support.daemon import wait_until
 from tests.support.graphs import parse, save, seeded
-from tests.support.serving import Traffic, X, factor_of, mixed, scaler
+from tests.support.workload import Traffic, X, factor_of, mixed, scaler
 
 pytestmark = [pytest.mark.stress, pytest.mark.timeout(3600)]
 
