@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -16,7 +17,7 @@ from edged.client.files import gather_files
 from edged.client.link import Link
 from edged.client.transport import Transport, model_route
 from edged.config import places, values
-from edged.errors import InvalidRequest
+from edged.errors import Busy, InvalidRequest
 from edged.plan import LoadOptions, ShapeRange
 from edged.protocol.arrays import STRING, Array, numpy_type
 from edged.text import listed, shape_text, suggestion
@@ -39,40 +40,33 @@ class BoundCall:
     """A request whose tensors lie in memory shared with the runner. For one thread at a time."""
 
     def __init__(self, link: Link) -> None:
-        self._link: Link | None = link
+        self._link = link
         # Write into these arrays; they cannot be replaced.
         self.inputs: Mapping[str, Array] = MappingProxyType(link.inputs)
         # Filled by `run`, and valid until the next.
         self.outputs: dict[str, Any] = {}
 
     def run(self) -> None:
-        link = self._link or self._open_link()
+        link = self._link
         link.run()
         self.outputs = link.outputs
 
     @property
     def backend(self) -> str:
-        return self._open_link().result.backend
+        return self._link.result.backend
 
     @property
     def backend_reason(self) -> str:
-        return self._open_link().result.reason
+        return self._link.result.reason
 
     def close(self) -> None:
-        if self._link is not None:
-            self._link.close()
-        self._link = None
+        self._link.close()
 
     def __enter__(self) -> BoundCall:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-    def _open_link(self) -> Link:
-        if self._link is None:
-            raise InvalidRequest("this bound call is closed")
-        return self._link
 
 
 class Client:
@@ -85,7 +79,6 @@ class Client:
         self._transport = Transport(Path(socket_path) if socket_path else places.client_socket())
         self._timeout = timeout
         self._idle: dict[str, list[Link]] = {}
-        self._pid = os.getpid()
 
     def load(
         self,
@@ -120,8 +113,7 @@ class Client:
 
     def unload(self, name: str) -> None:
         self._transport.json("DELETE", model_route(name))
-        for link in self._idle.pop(name, ()):
-            link.close()
+        _close_all(self._idle.pop(name, []))
 
     def status(self, name: str) -> dict[str, Any]:
         status: dict[str, Any] = self._transport.json("GET", model_route(name))
@@ -144,15 +136,17 @@ class Client:
         timeout: float | None = None,
     ) -> Outputs:
         """The named outputs, or all, as arrays that the caller owns."""
-        if self._pid != os.getpid():  # After a fork, the parent's connections and memory are not ours.
-            self._idle, self._pid = {}, os.getpid()
         try:
             link = self._idle[name].pop()
         except (KeyError, IndexError):
             link = Link(self._transport, name)
         try:
-            link.put(_arrays(inputs), outputs, timeout or self._timeout)
+            link.put(_arrays(inputs), outputs, self._timeout if timeout is None else timeout)
             link.run()
+        except Busy:
+            # Connecting anew for each retry would add to the overload.
+            self._keep(name, link)
+            raise
         except BaseException:
             link.close()
             raise
@@ -160,11 +154,7 @@ class Client:
         for key, value in link.outputs.items():
             answer[key] = value.copy() if link.all_views else _owned(value)
         answer.backend, answer.backend_reason = link.result.backend, link.result.reason
-        idle = self._idle.setdefault(name, [])
-        if len(idle) < _IDLE_LINKS:
-            idle.append(link)
-        else:
-            link.close()
+        self._keep(name, link)
         return answer
 
     def bind(
@@ -179,14 +169,13 @@ class Client:
         status = admin.settled_status(self._transport, name)
         admin.check_ready(status)
         link = Link(self._transport, name)
-        link.put(_zeros(status["inputs"], shapes or {}), outputs, timeout or self._timeout)
+        link.put(_zeros(status["inputs"], shapes or {}), outputs, self._timeout if timeout is None else timeout)
         return BoundCall(link)
 
     def close(self) -> None:
         idle, self._idle = self._idle, {}
-        for links in idle.values():
-            while links:
-                links.pop().close()
+        for links in list(idle.values()):
+            _close_all(links)
 
     def __enter__(self) -> Client:
         return self
@@ -194,12 +183,26 @@ class Client:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _keep(self, name: str, link: Link) -> None:
+        idle = self._idle.setdefault(name, [])
+        if len(idle) < _IDLE_LINKS:
+            idle.append(link)
+        else:
+            link.close()
+
 
 def _arrays(inputs: Mapping[str, ArrayLike]) -> dict[str, Array]:
     try:
         return {name: np.asarray(value) for name, value in inputs.items()}
     except (AttributeError, ValueError) as error:
         raise InvalidRequest(f"expected a dict of arrays by input name: {error}") from None
+
+
+def _close_all(links: list[Link]) -> None:
+    # One at a time, as another thread may take one meanwhile.
+    with contextlib.suppress(IndexError):
+        while True:
+            links.pop().close()
 
 
 def _owned(value: Any) -> Any:
@@ -217,6 +220,8 @@ def _zeros(specs: list[dict[str, Any]], shapes: Mapping[str, Sequence[int]]) -> 
         name = spec["name"]
         if spec["dtype"] == STRING:
             raise InvalidRequest(f"input {name!r} holds strings, which cannot be bound; use infer")
+        if name not in shapes and spec["shape"] is None:
+            raise InvalidRequest(f"bind needs the shape of input {name!r}, whose rank is open")
         try:
             zeros[name] = np.broadcast_to(np.zeros((), numpy_type(spec["dtype"])), shapes.get(name, spec["shape"]))
         except (TypeError, ValueError):

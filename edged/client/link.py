@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
+import os
 import socket
 import time
+import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from edged.client.transport import Transport
-from edged.errors import DeadlineExceeded, Unreachable
+from edged.errors import DeadlineExceeded, InvalidRequest, Unreachable
 from edged.protocol.arrays import Array, Layout, is_view, value_of
 from edged.protocol.channel import RECONNECTIONS, Channel
 from edged.protocol.frames import Result, Run, set_timeout
 
 _FIRST_PAUSE = 0.005
+_LONGEST_TIMEOUT = 1e9
+_links: weakref.WeakSet[Link] = weakref.WeakSet()
 
 
 class Link:
-    """For one thread at a time."""
+    """For one thread at a time. A `put` opens it again after a `close`."""
 
     def __init__(self, transport: Transport, name: str) -> None:
         self.result = Result([], "", "")
@@ -29,6 +33,8 @@ class Link:
         self._channel = Channel()
         self._timeout: float | None = None
         self._form: object = None
+        self._closed = True
+        _links.add(self)
 
     def put(
         self,
@@ -38,21 +44,25 @@ class Link:
         time_segments: bool = False,
     ) -> None:
         """Copies inputs into the shared memory. A request of the same form as the last needs no new description."""
-        form = [(name, array.dtype, array.shape) for name, array in inputs.items()], outputs, timeout, time_segments
+        wanted = None if outputs is None else list(outputs)
+        form = [(name, array.dtype, array.shape) for name, array in inputs.items()], wanted, timeout, time_segments
         if form == self._form:
             views = self.inputs
             for name, array in inputs.items():
                 views[name][...] = array
             return
-        self._form = None
+        if isinstance(outputs, str) or not all(isinstance(name, str) for name in (*inputs, *(wanted or ()))):
+            raise InvalidRequest("inputs are keyed by name, and outputs are a list of names")
+        if timeout is not None and not 0 < timeout < _LONGEST_TIMEOUT:
+            raise InvalidRequest(f"the timeout is {timeout}; expected a positive number of seconds, or None")
+        self._form, self._closed = None, False
         layout = Layout(inputs.items())
         memory = self._channel.reserve(layout.size)
         layout.write(memory)
-        wanted = None if outputs is None else list(outputs)
         self._channel.describe(Run(layout.tensors, wanted, timeout=timeout, time_segments=time_segments))
         self.inputs = {tensor.name: value_of(tensor, memory) for tensor in layout.tensors if is_view(tensor)}
         if len(self.inputs) == len(inputs):
-            self._form = form[0], wanted, timeout, time_segments
+            self._form = form
         if timeout != self._timeout:
             self._timeout = timeout
             if self._channel.sock:
@@ -69,9 +79,11 @@ class Link:
 
     def close(self) -> None:
         self._channel.close()
-        self.inputs, self.outputs, self._form = {}, {}, None
+        self.inputs, self.outputs, self._form, self._closed = {}, {}, None, True
 
     def _try_again(self, error: OSError) -> Result:
+        if self._closed:
+            raise InvalidRequest("this bound call is closed, or belongs to the process that this one was forked from")
         deadline = self._timeout and time.monotonic() + self._timeout
         for attempt in range(RECONNECTIONS):
             if attempt:
@@ -88,3 +100,12 @@ class Link:
             except OSError as again:
                 error = again
         raise Unreachable(f"the connection to {self._name!r} keeps breaking: {error}") from error
+
+
+def _close_inherited() -> None:
+    """Otherwise parent and child would write into the same memory, and read each other's answers."""
+    for link in list(_links):
+        link.close()
+
+
+os.register_at_fork(after_in_child=_close_inherited)

@@ -20,6 +20,7 @@ STRING = "string"
 
 _NUMERIC = {name: np.dtype(name) for name in ("bool", "float16", "float32", "float64")}
 _NUMERIC |= {f"{sign}int{bits}": np.dtype(f"{sign}int{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64)}
+_NAMES = {dtype: name for name, dtype in _NUMERIC.items()}
 _LENGTH = struct.Struct("<I")
 
 
@@ -37,7 +38,8 @@ def numpy_type(name: str) -> np.dtype[Any]:
 
 
 def type_name(array: Array) -> str:
-    return STRING if array.dtype.kind in "OSU" else str(array.dtype.name)
+    # numpy works out `name` in Python, anew each time.
+    return _NAMES.get(array.dtype) or (STRING if array.dtype.kind in "OSUT" else str(array.dtype.name))
 
 
 class Layout:
@@ -56,10 +58,12 @@ class Layout:
         if isinstance(value, list) and all(isinstance(item, np.ndarray) for item in value):
             return Tensor(name, SEQUENCE, (len(value),), items=[self._place(name, item, inline) for item in value])
         if not isinstance(value, np.ndarray):
-            return Tensor(name, OTHER, (), data=msgspec.Raw(msgspec.json.encode(value)))
+            return Tensor(name, OTHER, (), data=msgspec.Raw(msgspec.json.encode(_maps_as_lists(value))))
         dtype = type_name(value)
         if inline:
             return Tensor(name, dtype, value.shape, data=msgspec.Raw(msgspec.json.encode(value.ravel().tolist())))
+        if value.dtype.kind in "cmM" or value.dtype.type is np.void:
+            raise InvalidRequest(f"{name!r} is {value.dtype}; expected real numbers, booleans or strings")
         stored = np.frombuffer(_pack_strings(name, value), np.uint8) if dtype == STRING else value
         offset = aligned(self.size)
         self._pieces.append((offset, stored))
@@ -76,7 +80,7 @@ def value_of(tensor: Tensor, memory: memoryview | None) -> Any:
     if tensor.items is not None:
         return [value_of(item, memory) for item in tensor.items]
     if tensor.dtype == OTHER:
-        return decode(memoryview(tensor.data), object, f"the data of {tensor.name!r}")
+        return _lists_as_maps(decode(memoryview(tensor.data), object, f"the data of {tensor.name!r}"))
     dtype, count = numpy_type(tensor.dtype), math.prod(tensor.shape)
     if tensor.offset is None:
         flat = from_json(tensor.name, decode(memoryview(tensor.data), list, f"the data of {tensor.name!r}"), dtype)
@@ -85,6 +89,8 @@ def value_of(tensor: Tensor, memory: memoryview | None) -> Any:
     try:
         return flat.reshape(tensor.shape)
     except ValueError:
+        if flat.size == count:
+            raise InvalidRequest(f"the shape of {tensor.name!r}, {shape_text(tensor.shape)}, is too large") from None
         raise InvalidRequest(
             f"{tensor.name!r} has {flat.size} elements, but its shape {shape_text(tensor.shape)} needs {count}"
         ) from None
@@ -92,10 +98,10 @@ def value_of(tensor: Tensor, memory: memoryview | None) -> Any:
 
 def from_json(name: str, values: Any, dtype: np.dtype[Any]) -> Array:
     """Converts nested lists, and refuses whatever the conversion would change beyond rounding a float."""
-    allowed = {"O": {str}, "b": {bool, int}, "i": {int, float}, "u": {int, float}}.get(dtype.kind, {int, float})
+    allowed = {"O": {str}, "b": {bool, int}}.get(dtype.kind, {int, float})
     try:
         given = np.array(values, dtype=object)
-        if not set(map(type, given.flat)) <= allowed:
+        if not set(map(type, given.ravel())) <= allowed:
             raise ValueError("it holds values of another kind, or rows of unequal length")
         with np.errstate(over="raise"):
             array = given.astype(dtype)
@@ -104,6 +110,19 @@ def from_json(name: str, values: Any, dtype: np.dtype[Any]) -> Array:
     except (ValueError, OverflowError, FloatingPointError, RuntimeError) as error:
         raise InvalidRequest(f"the data of {name!r} is not {type_name(np.empty(0, dtype))}: {error}") from None
     return array
+
+
+def _maps_as_lists(value: Any) -> Any:
+    """The keys of a JSON object are strings, and those of a classifier's map may be numbers."""
+    if isinstance(value, dict):
+        return {"keys": list(value), "values": list(value.values())}
+    return list(map(_maps_as_lists, value)) if isinstance(value, list) else value
+
+
+def _lists_as_maps(value: Any) -> Any:
+    if isinstance(value, dict):
+        return dict(zip(value["keys"], (math.nan if each is None else each for each in value["values"]), strict=True))
+    return list(map(_lists_as_maps, value)) if isinstance(value, list) else value
 
 
 def _in_memory(tensor: Tensor, offset: int, dtype: np.dtype[Any], count: int, memory: memoryview | None) -> Array:
@@ -124,7 +143,10 @@ def _in_memory(tensor: Tensor, offset: int, dtype: np.dtype[Any], count: int, me
 def _pack_strings(name: str, array: Array) -> bytes:
     if not all(isinstance(item, str | bytes) for item in array.flat):
         raise InvalidRequest(f"{name!r} holds Python objects; expected numbers or strings")
-    encoded = [item.encode() if isinstance(item, str) else item for item in array.flat]
+    try:
+        encoded = [item.encode() if isinstance(item, str) else item for item in array.flat]
+    except UnicodeEncodeError as error:
+        raise InvalidRequest(f"{name!r} holds a string that is not Unicode: {error}") from None
     return b"".join(_LENGTH.pack(len(item)) + item for item in encoded)
 
 

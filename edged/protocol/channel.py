@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import socket
-import sys
 
 import msgspec
 
@@ -16,7 +15,6 @@ from edged.protocol.memory import SharedMemory, attach
 RECONNECTIONS = 10
 
 _REPEAT = frames.frame(RUN)
-_UNLIMITED = sys.maxsize
 
 
 class Channel:
@@ -53,18 +51,19 @@ class Channel:
         if sock is None:
             raise ConnectionResetError("not connected")
         try:
-            frames.send(sock, self._next, self._descriptor)
-            kind, body, descriptor = frames.receive(sock, _UNLIMITED)
+            try:  # noqa: SIM105, as contextlib.suppress would cost a microsecond
+                frames.send(sock, self._next, self._descriptor)
+            except BrokenPipeError:
+                pass  # The runner may have said why before it stopped reading.
+            kind, body, descriptor = frames.receive(sock)
+            if descriptor is not None:
+                self.outputs = attach(descriptor)
         except BaseException:
             # Even after Ctrl-C, a late answer must not be taken for that of the next request.
             self.disconnect()
             raise
-        if descriptor is not None:
-            self.outputs = attach(descriptor, _UNLIMITED)
         if kind != RESULT:
             error = frames.decode(body, Error, "the daemon's answer")
-            if error.code == "too_large":
-                self._drop_inputs()
             self._start_over()
             raise error_from(error.code, error.message)
         self._next, self._descriptor = _REPEAT, None

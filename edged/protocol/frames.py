@@ -20,6 +20,10 @@ UPGRADE = "edged-frames/1"
 HEADER = struct.Struct("<II")
 RUN, RESULT, ERROR = 1, 2, 3
 ALIGNMENT = 64
+# Decoding JSON takes many times its size in memory, and holds up every other request meanwhile.
+MOST_JSON = 32 << 20
+# Left out of a frame only if it is this very object.
+NO_DATA = Raw()
 
 _FD_SPACE = socket.CMSG_SPACE(4)
 _CLOSE_ON_EXEC = int(socket.MSG_CMSG_CLOEXEC)
@@ -37,7 +41,7 @@ class Tensor(Struct, omit_defaults=True):
     shape: Annotated[tuple[Count, ...], Meta(max_length=32)]
     offset: Count | None = None
     size: Count | None = None
-    data: Raw = Raw()
+    data: Raw = NO_DATA
     items: list[Tensor] | None = None
 
 
@@ -79,6 +83,17 @@ def decode(body: bytes | bytearray | memoryview, kind: type[T], what: str) -> T:
         raise InvalidRequest(f"{what} is malformed: {error}") from None
 
 
+def check_size(size: int, limit: int) -> None:
+    if size > limit:
+        raise TooLarge(f"the request has {size_text(size)}, and limits.request is {size_text(limit)}")
+
+
+def check_json_size(size: int, limit: int) -> None:
+    check_size(size, limit)
+    if size > MOST_JSON:
+        raise TooLarge(f"the request has over {size_text(MOST_JSON)} of JSON; send large tensors in binary")
+
+
 def send(sock: socket.socket, data: bytes, descriptor: int | None = None) -> None:
     if descriptor is not None:
         rights = (socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", [descriptor]))
@@ -87,7 +102,7 @@ def send(sock: socket.socket, data: bytes, descriptor: int | None = None) -> Non
         sock.sendall(data, _NO_SIGNAL)
 
 
-def receive(sock: socket.socket, limit: int) -> tuple[int, bytes, int | None]:
+def receive(sock: socket.socket, limit: int | None = None) -> tuple[int, bytes, int | None]:
     """The kind, body and descriptor of the next frame. Raises ConnectionError once the peer has gone."""
     header, ancillary, _, _ = sock.recvmsg(_HEADER_SIZE, _FD_SPACE, _CLOSE_ON_EXEC)
     descriptor = _first_descriptor(ancillary) if ancillary else None
@@ -95,9 +110,11 @@ def receive(sock: socket.socket, limit: int) -> tuple[int, bytes, int | None]:
         if len(header) < _HEADER_SIZE:
             header += read_exactly(sock, _HEADER_SIZE - len(header))
         kind, length = HEADER.unpack(header)
-        if length > limit:
-            raise TooLarge(f"the frame has {size_text(length)}, and limits.request is {size_text(limit)}")
-        return kind, read_exactly(sock, length) if length else b"", descriptor
+        if not length:
+            return kind, b"", descriptor
+        if limit is not None:
+            check_json_size(length, limit)
+        return kind, read_exactly(sock, length), descriptor
     except BaseException:
         if descriptor is not None:
             os.close(descriptor)

@@ -6,38 +6,46 @@ import fcntl
 import mmap
 import os
 
-from edged.errors import InvalidRequest, OutOfMemory, TooLarge
+from edged.errors import InvalidRequest, OutOfMemory
+from edged.protocol.frames import check_size
 from edged.text import size_text
 
 
 class SharedMemory:
     """A memfd of our own. Its mapping lasts as long as any view of it does."""
 
+    descriptor = -1
+
     def __init__(self, size: int) -> None:
         self.size = max(mmap.PAGESIZE, size)
-        self.descriptor = os.memfd_create("edged", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
         try:
+            self.descriptor = os.memfd_create("edged", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
             os.ftruncate(self.descriptor, self.size)
             fcntl.fcntl(self.descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL)
             self.view = memoryview(mmap.mmap(self.descriptor, self.size))
         except (OSError, OverflowError) as error:
-            os.close(self.descriptor)
+            self.close()
             raise OutOfMemory(f"cannot share {size_text(size)} of memory: {error}") from error
 
     def close(self) -> None:
-        if self.descriptor >= 0:
-            os.close(self.descriptor)
-            self.descriptor = -1
+        descriptor, self.descriptor = self.descriptor, -1
+        if descriptor >= 0:
+            os.close(descriptor)
+
+    __del__ = close
 
 
-def attach(descriptor: int, limit: int) -> memoryview:
+def attach(descriptor: int, limit: int | None = None) -> memoryview:
     """Maps the peer's memfd, and closes the descriptor."""
     try:
         if not fcntl.fcntl(descriptor, fcntl.F_GET_SEALS) & fcntl.F_SEAL_SHRINK:
             raise InvalidRequest("shared memory must be sealed with F_SEAL_SHRINK")
+        # No seal forbids punching a hole, and there may be no huge page left to fill it with.
+        if os.fstatvfs(descriptor).f_bsize > mmap.PAGESIZE:
+            raise InvalidRequest("shared memory must not be made with MFD_HUGETLB")
         size = os.fstat(descriptor).st_size
-        if size > max(limit, mmap.PAGESIZE):
-            raise TooLarge(f"the inputs take {size_text(size)}, and limits.request is {size_text(limit)}")
+        if limit is not None and size > mmap.PAGESIZE:
+            check_size(size, limit)
         return memoryview(mmap.mmap(descriptor, size))
     except (OSError, ValueError) as error:
         raise InvalidRequest(f"shared memory must be a sealed, writable memfd: {error}") from error

@@ -1,81 +1,93 @@
-"""Small models with answers that are easy to check, and steady traffic to send them."""
+"""Daemons that serve small models on the CPU, and a model that runs for exactly as long as a test wants."""
 
 import contextlib
-import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from tests.support.daemon import wait_until
-from tests.support.graphs import parse, save, seeded
+from tests.support.daemon import Daemon, wait_until
+from tests.support.graphs import build, node, parse, save
 
-X = seeded(1, 4)
-IMAGE = seeded(1, 3, 16, 16)
-
-
-def scaler(folder, factor, name=None):
-    model = parse("(float[N,4] x) => (float[N,4] y) { [scale] y = Mul(x, w) }", w=np.float32(factor))
-    return save(model, folder / f"{name or f'times{factor}'}.onnx")
-
-
-def factor_of(client, name):
-    """What a `scaler` multiplies by, after checking that its answer is such a product at all."""
-    y = client.infer(name, {"x": X})["y"]
-    factor = round(float(y[0, 0] / X[0, 0]))
-    np.testing.assert_allclose(y, X * factor, rtol=1e-6)
-    return factor
+NUMERIC = ["bool", "float16", "float32", "float64"]
+NUMERIC += [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
+HOLD = 12345
+TABLE = np.arange(4000, dtype=np.float32).reshape(1000, 4)
+# Small enough to pass for rounding, and yet it tells how many rows ran together.
+PER_ROW = 2.0**-16
 
 
-def mixed(folder, name="mixed", seed=0):
-    """Two convolution stacks around one layer, `odd`, that TensorRT refuses."""
-    text = """(float[1,3,16,16] x) => (float[1,8,8,8] y) {
-        [conv1] a = Conv<pads=[1,1,1,1]>(x, w1)  [act1] b = Relu(a)
-        [odd] c = LpPool<p=3, kernel_shape=[2,2], strides=[2,2]>(b)
-        [conv2] d = Conv<pads=[1,1,1,1]>(c, w2)  [act2] y = Relu(d) }"""
-    model = parse(text, w1=seeded(8, 3, 3, 3, seed=seed + 1), w2=seeded(8, 8, 3, 3, seed=seed + 2))
-    return save(model, folder / f"{name}.onnx")
+@contextlib.contextmanager
+def serving(tmp_path_factory, settings=None, **models):
+    with Daemon(tmp_path_factory.mktemp("daemon"), {"providers": "[cpu]", **(settings or {})}) as daemon:
+        for name, model in models.items():
+            load(daemon, name, model)
+        yield daemon
+        assert "Traceback" not in daemon.log, daemon.log
 
 
-def looper(folder):
-    """A model that runs for as many turns as its input says, and a sample with few."""
-    text = """(int64 turns, float[4] x) => (float[4] y) {
-        y = Loop<body = turn (int64 i, bool go, float[4] a) => (bool on, float[4] b) { on = Identity(go)  b = Sin(a) }>
-            (turns, yes, x) }"""
-    np.savez(folder / "few.npz", turns=np.int64(3), x=X[0])
-    return save(parse(text, yes=np.bool_(True)), folder / "looper.onnx"), folder / "few.npz"
+def load(daemon, name, model, **options):
+    return daemon.client.load(save(model, daemon.folder / f"{name}.onnx"), name, **options)
 
 
-class Traffic:
-    """Threads that call `request` again and again. Leaving the block fails if any call raised."""
+def relu():
+    return parse("(float[N,4] x) => (float[N,4] y, float[N,4] minus) { y = Relu(x) minus = Neg(x) }")
 
-    def __init__(self, request, threads=2):
-        self.answers, self.failures = [], []
-        self._request, self._stop = request, threading.Event()
-        self._threads = [threading.Thread(target=self._send) for _ in range(threads)]
 
-    def flow(self, count=10):
-        """Waits for that many more answers."""
-        goal = len(self.answers) + count
-        wait_until(lambda: len(self.answers) >= goal or self.failures, "traffic")
+def mirror(dtypes):
+    """For each type, an input of that name, and the same again as the output `<type>.out`."""
+    kinds = {dtype: {"float32": "float", "float64": "double"}.get(dtype, dtype) + f"[{dtype}_n,?]" for dtype in dtypes}
+    nodes = [node("Identity", dtype, f"{dtype}.out") for dtype in dtypes]
+    return build(nodes, kinds, {f"{dtype}.out": kind for dtype, kind in kinds.items()})
 
-    def _send(self):
-        # The pause leaves some CPU for builds, which have the lowest priority.
-        while not self._stop.wait(0.001 * len(self._threads)):
-            try:
-                self.answers.append(self._request())
-            except Exception as error:
-                self.failures.append(error)
 
-    def __enter__(self):
-        for thread in self._threads:
-            thread.start()
-        self.flow()
-        return self
+def extremes(dtype):
+    if dtype == "string":
+        return np.array([["", "naïve 日本"], ['"\\\n', "nul\0inside"]], object)
+    if dtype == "bool":
+        return np.array([[True, False], [False, True]])
+    limits = np.finfo(dtype) if "float" in dtype else np.iinfo(dtype)
+    return np.array([[limits.min, limits.max], [limits.tiny if "float" in dtype else 0, 1]], dtype)
 
-    def __exit__(self, *raised):
-        with contextlib.ExitStack() as stack:
-            for thread in self._threads:
-                stack.callback(thread.join)
-            stack.callback(self._stop.set)
-            if raised[0] is None:
-                self.flow()
-        assert not self.failures, f"{len(self.failures)} requests failed, first with {self.failures[0]!r}"
+
+def assert_same(got, want):
+    np.testing.assert_array_equal(got, want, strict=True)
+
+
+def gated():
+    """It loops while `x` holds HOLD. It reads `x` where the client wrote it, so the client can let it go."""
+    return parse(
+        """(float[N,4] x, int64[N] row) => (float[N,4] y, float[N,1] mark) {
+            zero = Loop("", yes, start) <body = spin (int64 n, bool on, float before) => (bool again, float after) {
+                top = ReduceMax<keepdims=0>(x)  again = Equal(top, hold)  after = Identity(before)
+            }>
+            picked = Gather(table, row)  sum = Add(picked, x)  y = Add(sum, zero)
+            size = Shape<end=1>(x)  rows = Cast<to=1>(size)  nudge = Mul(rows, per_row)
+            length = ReduceL2<axes=[1]>(x)  ones = Div(length, length)  mark = Add(ones, nudge)
+        }""",
+        yes=np.array(True),
+        start=np.float32(0),
+        hold=np.float32(HOLD),
+        table=TABLE,
+        per_row=np.float32(PER_ROW),
+    )
+
+
+def gated_request(*rows, fill=1):
+    return {"x": np.full((len(rows), 4), fill, np.float32), "row": np.array(rows, np.int64)}
+
+
+@contextlib.contextmanager
+def held(daemon, name):
+    """Keeps a `gated` model running."""
+    [runner] = daemon.runners()
+    with daemon.client.bind(name, {"x": (1, 4), "row": (1,)}) as call, ThreadPoolExecutor(1) as thread:
+        call.run()
+        call.inputs["x"][...] = HOLD
+        before, running = runner.cpu_times().user, thread.submit(call.run)
+        try:
+            wait_until(lambda: runner.cpu_times().user > before + 0.1 or running.done(), "the model to run")
+            yield
+            assert not running.done()
+        finally:
+            call.inputs["x"][...] = 1
+        running.result()

@@ -8,7 +8,7 @@ from msgspec import Meta, Raw, Struct, field
 
 from edged.errors import InvalidRequest
 from edged.plan import TensorSpec
-from edged.protocol.frames import Count, Result, Run, Tensor, aligned
+from edged.protocol.frames import NO_DATA, Count, Result, Run, Tensor, aligned
 from edged.status import ModelStatus
 
 VERSION = "1"
@@ -33,7 +33,7 @@ class Input(Struct):
     name: str
     shape: Annotated[tuple[Count, ...], Meta(max_length=32)]
     datatype: str
-    data: Raw = Raw()
+    data: Raw = NO_DATA
     parameters: Parameters = field(default_factory=Parameters)
 
 
@@ -120,6 +120,7 @@ def statistics(model: ModelStatus) -> dict[str, Any]:
         "name": model.name,
         "version": VERSION,
         "inference_count": answered,
+        "execution_count": answered,
         "inference_stats": {
             "success": {"count": answered, "ns": round(traffic.seconds * 1e9)},
             "fail": {"count": traffic.errors, "ns": 0},

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import re
 
 import msgspec
@@ -12,11 +13,10 @@ from edged.daemon.lifecycle import Lifecycle
 from edged.daemon.oip import messages
 from edged.daemon.oip.relay import Relay
 from edged.daemon.web import NAME, Body, json_response
-from edged.errors import InvalidRequest, TooLarge, UnknownModel
+from edged.errors import InvalidRequest, UnknownModel
 from edged.protocol.channel import Channel
-from edged.protocol.frames import Result, Run, decode
+from edged.protocol.frames import Result, Run, check_json_size, check_size, decode
 from edged.status import ModelStatus
-from edged.text import size_text
 from edged.version import __version__
 
 HEADER_LENGTH = "Inference-Header-Content-Length"
@@ -79,44 +79,43 @@ class InferenceProtocol:
         return self._lifecycle.status((await self._lifecycle.settled(_name(request))).name)
 
     async def _infer(self, request: web.Request) -> web.StreamResponse:
-        self._check_size(request.content_length or 0)
+        limit, patience = self._governor.settings.limits.request, self._governor.settings.runtime.request_timeout
+        check_size(request.content_length or 0, limit)
         model = await self._lifecycle.settled(_name(request))
-        body = Body(request.content, self._governor.settings.runtime.request_timeout)
-        asked = decode(await self._json_part(request, body), messages.Request, "the request")
+        body = Body(request.content, patience)
+        asked = decode(await _json_part(request, body, limit), messages.Request, "the request")
         outputs = model.prepared.facts.signature.outputs if model.prepared else []
         run = messages.to_run(asked, [spec.name for spec in outputs])
         with self._relay.channel(model.name) as channel:
-            await self._binary_part(body, run, channel)
+            await _binary_part(body, run, channel, limit)
             channel.describe(run)
             result = await self._relay.exchange(model.name, channel, run.timeout)
             head = msgspec.json.encode(messages.to_response(model.name, asked, result))
-            return await _respond(request, head, result, channel)
+            return await _respond(request, head, result, channel, patience)
 
-    async def _json_part(self, request: web.Request, body: Body) -> bytearray:
-        stated = request.headers.get(HEADER_LENGTH)
-        if stated is not None and not re.fullmatch("[0-9]{1,15}", stated):
-            raise InvalidRequest(f"{HEADER_LENGTH} is {stated!r}; expected the number of bytes of JSON")
-        text = bytearray()
-        async for chunk in body.chunks(None if stated is None else int(stated)):
-            text += chunk
-            self._check_size(len(text))
-        return text
 
-    async def _binary_part(self, body: Body, run: Run, channel: Channel) -> None:
-        places = [(tensor.offset, tensor.size or 0) for tensor in run.inputs if tensor.offset is not None]
-        end = sum(places[-1]) if places else 0
-        self._check_size(end)
-        memory = channel.reserve(end)
-        for offset, size in places:
-            async for chunk in body.chunks(size):
-                memory[offset : offset + len(chunk)] = chunk
-                offset += len(chunk)
-        async for _ in body.chunks():
-            raise InvalidRequest("the request has more bytes than its inputs' binary_data_size add up to")
+async def _json_part(request: web.Request, body: Body, limit: int) -> bytearray:
+    stated = request.headers.get(HEADER_LENGTH)
+    if stated is not None and not re.fullmatch("[0-9]{1,15}", stated):
+        raise InvalidRequest(f"{HEADER_LENGTH} is {stated!r}; expected the number of bytes of JSON")
+    text = bytearray()
+    async for chunk in body.chunks(None if stated is None else int(stated)):
+        text += chunk
+        check_json_size(len(text), limit)
+    return text
 
-    def _check_size(self, size: int) -> None:
-        if size > (limit := self._governor.settings.limits.request):
-            raise TooLarge(f"the request has {size_text(size)}, and limits.request is {size_text(limit)}")
+
+async def _binary_part(body: Body, run: Run, channel: Channel, limit: int) -> None:
+    places = [(tensor.offset, tensor.size or 0) for tensor in run.inputs if tensor.offset is not None]
+    end = sum(places[-1]) if places else 0
+    check_size(end, limit)
+    memory = channel.reserve(end)
+    for offset, size in places:
+        async for chunk in body.chunks(size):
+            memory[offset : offset + len(chunk)] = chunk
+            offset += len(chunk)
+    async for _ in body.chunks():
+        raise InvalidRequest("the request has more bytes than its inputs' binary_data_size add up to")
 
 
 def _name(request: web.Request) -> str:
@@ -126,7 +125,9 @@ def _name(request: web.Request) -> str:
     return name
 
 
-async def _respond(request: web.Request, head: bytes, result: Result, channel: Channel) -> web.StreamResponse:
+async def _respond(
+    request: web.Request, head: bytes, result: Result, channel: Channel, patience: float
+) -> web.StreamResponse:
     places = [(tensor.offset, tensor.size or 0) for tensor in result.outputs if tensor.offset is not None]
     if not places:
         return web.Response(body=head, content_type="application/json")
@@ -139,9 +140,13 @@ async def _respond(request: web.Request, head: bytes, result: Result, channel: C
     response = web.StreamResponse(headers=headers)
     response.content_length = length
     await response.prepare(request)
-    await response.write(head)
-    for part in parts:
-        for start in range(0, len(part), _PIECE):
-            # A copy: the transport may hold on to it after the channel has gone to the next request.
-            await response.write(bytes(part[start : start + _PIECE]))
+    try:
+        for part in [memoryview(head), *parts]:
+            for start in range(0, len(part), _PIECE):
+                # A copy: the transport may hold on to it after the channel has gone to the next request.
+                await asyncio.wait_for(response.write(bytes(part[start : start + _PIECE])), patience)
+    except asyncio.TimeoutError:
+        if request.transport:
+            request.transport.abort()
+        raise ConnectionAbortedError("the client stopped reading") from None
     return response

@@ -21,7 +21,7 @@ def companions(first: Call, waiting: list[Call], max_rows: int) -> list[Call]:
     """Calls that differ from the first, which has been checked, in nothing but their number of rows."""
     chosen: list[Call] = []
     total, form = rows(first), _form(first)
-    for call in waiting if total else ():
+    for call in waiting if total and not first.time_segments else ():
         if 0 < rows(call) <= max_rows - total and _form(call) == form:
             chosen.append(call)
             total += rows(call)

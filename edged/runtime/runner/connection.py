@@ -5,11 +5,12 @@ from __future__ import annotations
 import contextlib
 import logging
 import socket
+import time
 from typing import Any
 
 import msgspec
 
-from edged.errors import EdgedError, InvalidRequest, OutOfMemory, TooLarge
+from edged.errors import Busy, EdgedError, InvalidRequest, OutOfMemory, TooLarge
 from edged.plan import OTHER
 from edged.protocol import frames
 from edged.protocol.arrays import Layout, is_view, value_of
@@ -37,6 +38,18 @@ class Connection:
         self._call: Call | None = None
         self._repeatable = False
         self._result = Result([], "", "")
+        self._heard = time.monotonic()
+
+    @property
+    def last_request(self) -> float:
+        """When it began, by time.monotonic()."""
+        call = self._call
+        return max(self._heard, call.deadline - call.timeout) if call else self._heard
+
+    def end(self) -> None:
+        """An answer on its way out still arrives; then the client asks the supervisor again."""
+        with contextlib.suppress(OSError):
+            self.sock.shutdown(socket.SHUT_RD)
 
     def serve(self) -> None:
         try:
@@ -67,13 +80,15 @@ class Connection:
         except ConnectionAbortedError:
             raise
         except Exception as error:
-            self._forget_call()
+            # A client that is turned away soon asks the same again.
+            if not isinstance(error, Busy):
+                self._forget_call()
             reply, descriptor = self._refusal(error), None
         frames.send(self.sock, reply, descriptor)
 
     def _new_call(self, kind: int, body: bytes, descriptor: int | None) -> Call:
         self._forget_call()
-        limits = self._host.limits
+        limits, self._heard = self._host.limits, time.monotonic()
         earlier, self._run = self._run, None
         if descriptor is not None:
             self._inputs = None
@@ -85,6 +100,8 @@ class Connection:
             raise InvalidRequest("an empty request repeats the last one, but there is none")
         if any(tensor.items is not None or tensor.dtype == OTHER for tensor in run.inputs):
             raise InvalidRequest("inputs must be plain tensors")
+        # Strings are copied out, and any number of tensors may claim the same bytes.
+        frames.check_size(sum(tensor.size or 0 for tensor in run.inputs), limits.request_bytes)
         inputs = {tensor.name: value_of(tensor, self._inputs) for tensor in run.inputs}
         if len(inputs) < len(run.inputs):
             raise InvalidRequest("an input is given twice")
@@ -100,10 +117,8 @@ class Connection:
         if values is not None:
             layout = Layout(zip(call.output_names, values, strict=True), self._run.inline)
             if self._outputs is None or self._outputs.size < layout.size:
-                grown = SharedMemory(layout.size)
-                if self._outputs is not None:
-                    self._outputs.close()
-                self._outputs, descriptor = grown, grown.descriptor
+                self._outputs = SharedMemory(layout.size)
+                descriptor = self._outputs.descriptor
             layout.write(self._outputs.view)
             tensors = layout.tensors
             if all(map(is_view, tensors)):

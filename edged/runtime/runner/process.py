@@ -23,6 +23,8 @@ from edged.runtime.runner.served import Served
 log = logging.getLogger(__name__)
 
 WATCH_INTERVAL = 0.5
+# Seconds without a request after which a connection gives way to a new one, if there is no room for both.
+GIVE_WAY_AFTER = 2.0
 _GREETING = f"HTTP/1.1 101 Switching Protocols\r\nConnection: Upgrade\r\nUpgrade: {UPGRADE}\r\n\r\n".encode()
 
 
@@ -88,9 +90,7 @@ class Runner:
             model.drop()
             for connection in self._connections.copy():
                 if connection.model is model:
-                    # An answer on its way out still arrives; then the client asks the supervisor again.
-                    with contextlib.suppress(OSError):
-                        connection.sock.shutdown(socket.SHUT_RD)
+                    connection.end()
 
     def _tally(self) -> None:
         counts = {}
@@ -115,7 +115,7 @@ class Runner:
         model = self._models.get(handover.name)
         if model is None:
             raise ConnectionAbortedError("the model left while its connection was on the way")
-        if handover.greet and len(self._connections) >= self.limits.connections:
+        if handover.greet and len(self._connections) >= self.limits.connections and not self._make_room():
             message = f"the runner has {len(self._connections)} connections, which is limits.connections"
             sock.send(_refusal(Busy(message)), socket.MSG_DONTWAIT)
             raise ConnectionRefusedError(message)
@@ -124,7 +124,21 @@ class Runner:
         sock.setblocking(True)
         connection = Connection(sock, model, self)
         self._connections.add(connection)
-        _spawn(self._converse, connection)
+        try:
+            _spawn(self._converse, connection)
+        except RuntimeError:
+            self._connections.discard(connection)
+            raise
+
+    def _make_room(self) -> bool:
+        """So that nobody can lock others out by sitting on connections."""
+        quietest = min(self._connections.copy(), key=lambda connection: connection.last_request, default=None)
+        if quietest is not None:
+            if time.monotonic() - quietest.last_request < GIVE_WAY_AFTER:
+                return False
+            self._connections.discard(quietest)
+            quietest.end()
+        return True
 
     def _converse(self, connection: Connection) -> None:
         try:
@@ -139,8 +153,9 @@ class Runner:
             self._watch_once()
 
     def _watch_once(self) -> None:
+        now = time.monotonic()
         for model in self._models.copy().values():
-            model.watch(time.monotonic())
+            model.watch(now)
 
 
 def _refusal(error: EdgedError) -> bytes:

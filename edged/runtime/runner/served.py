@@ -44,6 +44,7 @@ class Served:
         self._running: Call | None = None
         self._running_since = 0.0
         self._dropped = False
+        self._released: list[Call] = []
         self._order = order
         self._plan, self._fallback = self._open_routes(order)
         self._explain()
@@ -79,6 +80,8 @@ class Served:
             try:
                 if self._dropped:
                     raise ConnectionAbortedError("the model has left this runner")
+                if self._released:
+                    self._unbind_released()
                 if call.checked_against is not order.signature:
                     call.check(order.signature)
                 values, route = (order.max_batch and self._run_batch(call, order.max_batch)) or self._run(call)
@@ -94,12 +97,19 @@ class Served:
         return values, route
 
     def release(self, call: Call) -> None:
+        """Leaves the work to the next turn, so that a refusal never waits for a run."""
         if call.bound_to is not None:
-            with self._turns.between_requests(), self._surviving_faults():
-                unbind(call)
+            self._released.append(call)
+            self._tidy(monotonic())
 
     def watch(self, now: float) -> None:
         """Ends a run that is past its deadline, and closes what has been idle."""
+        if self._running is not None:
+            self._end_late_run(now)
+        if self._released or self._unused(now):
+            self._tidy(now)
+
+    def _end_late_run(self, now: float) -> None:
         with self._turns.mutex:
             call, patience = self._running, self._host.limits.request_timeout
             if call is not None and now > call.deadline:
@@ -109,13 +119,24 @@ class Served:
                     self._host.die(Fault(self._order.name, f"a request hung for over {patience:g} s", fatal=True))
                 for route in filter(None, (self._plan, self._fallback)):
                     route.interrupt()
-        if self._unused(now) and self._turns.enter_if_free():
+
+    def _tidy(self, now: float) -> None:
+        if self._turns.enter_if_free():
             try:
-                self._close(*self._unused(now))
+                self._unbind_released()
+                if unused := self._unused(now):
+                    self._close(*unused)
             finally:
                 self._turns.leave()
 
+    def _unbind_released(self) -> None:
+        while self._released:
+            with self._surviving_faults():
+                unbind(self._released.pop())
+
     def _unused(self, now: float) -> list[Route]:
+        if self._plan is None and not self._order.idle_unload:
+            return []
         routes = [route for route in (self._plan, self._fallback) if route and route.backend]
         if self._order.idle_unload and all(now - route.last_used > self._order.idle_unload for route in routes):
             return routes
@@ -154,6 +175,8 @@ class Served:
         calls, route = [call, *others], self.first_choice
         try:
             answers = batching.part(route.open().run(batching.join(calls), call.output_names), calls)
+            for member in calls:
+                unbind(member)
         except Exception as error:
             # Run one by one, so that a bad request fails alone.
             self._turns.put_back(others)
@@ -161,8 +184,6 @@ class Served:
             if monotonic() > call.deadline:
                 raise _late(call) from error
             return None
-        for member in calls:
-            unbind(member)
         for other, values in zip(others, answers[1:], strict=True):
             other.output_names, other.batched = call.output_names, (values, route)
             other.asleep.release()
