@@ -41,7 +41,7 @@ _PROFILE_SOURCES = {
     "traffic": "widened to hold the requests that missed them",
 }
 # edged quotes names. TensorRT does not, but those of exporters are paths or end in a number.
-_NAMES = re.compile(r"""(?<!\w)('[^']*'|"[^"]*")|(?<!\S)(/\S+|[\w:.]+_\d+\b)""")
+_NAMES = re.compile(r"""(?<!\w)('[^']*'|"[^"]*")|(?<!\S)(/\S*\w|[\w:.]+_\d+\b)""")
 
 
 class Cause(NamedTuple):

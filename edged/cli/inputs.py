@@ -54,9 +54,9 @@ def _numbers(text: str) -> tuple[float, ...]:
 
 def input_options(command: Command) -> Command:
     """Gives the command `inputs`."""
-    numbers = Parsed("N[,N,N]", _numbers)
+    numbers, file = Parsed("N[,N,N]", _numbers), click.Path(readable=False)
 
-    @click.option("-i", "--input", "files", multiple=True, metavar="[NAME=]FILE", help=f"{_KINDS}. Repeatable.")
+    @click.option("-i", "--input", "files", multiple=True, type=file, metavar="[NAME=]FILE", help=f"{_KINDS}.")
     @click.option("--scale", type=numbers, help="Multiplies pixels of 0 to 255. Default: 1/255 for floats, else 1.")
     @click.option("--mean", type=numbers, help="Is subtracted from the scaled pixels.")
     @click.option("--std", type=numbers, help="Divides what is left.")
@@ -161,6 +161,8 @@ def _json(data: bytes, origin: str) -> Any:
     except json.JSONDecodeError as error:
         found = error.doc[error.pos : error.pos + 12].partition("\n")[0]
         problem = f"line {error.lineno}, column {error.colno}: {error.msg.removesuffix(' at')} at {found!r}"
+        if found.startswith(("/", "#", "]", "}", ",")):
+            problem += " (JSON allows no comments and no trailing commas)"
     except UnicodeDecodeError:
         problem = "it is not UTF-8 text"
     except (ValueError, RecursionError) as error:

@@ -47,7 +47,7 @@ def report_outputs(outputs: Outputs, file: Path | None, as_json: bool) -> None:
 
 def as_arrays(outputs: Mapping[str, Any]) -> Tensors:
     """A sequence becomes NAME.0, NAME.1 and so on. Maps become their JSON text."""
-    arrays = {}
+    arrays: Tensors = {}
     for name, value in outputs.items():
         if _is_sequence(value):
             arrays |= {f"{name}.{index}": item for index, item in enumerate(value)}

@@ -93,7 +93,7 @@ def read_picture(data: bytes, spec: Status, profile: Status, levels: Levels) -> 
 
 def _pixels(data: bytes, layout: PictureLayout) -> Array:
     """Height by width by channels, from 0 to 255."""
-    from PIL import Image, ImageOps
+    from PIL import Image, ImageOps, UnidentifiedImageError
 
     try:
         with warnings.catch_warnings():
@@ -102,7 +102,7 @@ def _pixels(data: bytes, layout: PictureLayout) -> Array:
             plain = _deep_grey(picture) if picture.mode[0] in "IF" else _in_mode(picture, _MODES[layout.channels])
         resized = plain.resize((layout.width, layout.height), Image.Resampling.BILINEAR)
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        why = "its header is damaged" if isinstance(error, Image.UnidentifiedImageError) else error
+        why = "its header is damaged" if isinstance(error, UnidentifiedImageError) else error
         raise InvalidRequest(f"the image cannot be read: {why}") from None
     pixels = np.asarray(resized, np.float64).reshape(layout.height, layout.width, -1)
     if pixels.shape[2] < layout.channels:

@@ -24,12 +24,14 @@ def build_progress(name: str) -> Iterator[Callable[[Status], None]]:
     from rich import progress
     from rich.table import Column
 
-    from edged.cli.terminal import console_on
+    from edged.cli.terminal import QUIET, console_on
 
     console = console_on(sys.stderr)
+    # The echo of Ctrl-C must not wrap the line, or the bar would be left behind.
+    console.width -= len(" ^C")
     columns = (
         progress.SpinnerColumn("line" if console.options.ascii_only else "dots", style="cyan"),
-        progress.BarColumn(20, complete_style="cyan", finished_style="cyan"),
+        progress.BarColumn(16, style=QUIET, complete_style="cyan", finished_style="cyan"),
         progress.TaskProgressColumn(),
         progress.TimeElapsedColumn(),
         progress.TextColumn("{task.description}", markup=False, table_column=Column(no_wrap=True, ratio=1)),

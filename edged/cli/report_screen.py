@@ -18,7 +18,7 @@ from edged.text import counted, listed
 
 _STYLES = {"plain": "", "good": GOOD, "notable": NOTABLE, "bad": BAD}
 _MOST_DETAILS = 3
-_ROOM_FOR_NAMES = 56
+_ROOM_FOR_NAMES = 44
 
 
 def draw_status(model: Status) -> RenderableType:
@@ -42,7 +42,7 @@ def draw_report(report: Status) -> RenderableType:
 
 
 def draw_changes(title: str, repairs: Sequence[Status]) -> RenderableType:
-    return _section(title, table(("", ">", "*"), map(_change, explanation.changes(repairs))))
+    return _section(title, table(("", "*"), map(_change, explanation.changes(repairs))))
 
 
 def _plan(plan: Status) -> Iterator[RenderableType]:
@@ -82,7 +82,7 @@ def _change(change: Change) -> list[Cell]:
         lines.append(text("This loses precision.", NOTABLE))
     if change.nodes:
         lines.append(_names(change.nodes))
-    return [change.rule, counted(len(change.nodes), "node") if change.nodes else "", Text("\n").join(lines)]
+    return [change.rule, Text("\n").join(lines)]
 
 
 def _names(nodes: Sequence[str]) -> Text:

@@ -9,7 +9,6 @@ from typing import TextIO
 
 import click
 from rich.console import Console, Group, RenderableType
-from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
@@ -44,10 +43,13 @@ def text(words: str, style: str = "") -> Text:
     return Text(printable(words), style)
 
 
-def bar(fraction: float, style: str, width: int = 20) -> RenderableType:
+def bar(fraction: float, style: str, width: int = 20) -> Text:
+    """Its two parts differ in shape, so it can be read without colour. A pipe gets none."""
     if not is_interactive(sys.stdout):
         return Text()
-    return ProgressBar(1, fraction, width, complete_style=style, finished_style=style)
+    full, empty = "━─" if sys.stdout.encoding.lower().startswith("utf") else "#."
+    filled = min(width, max(fraction > 0, round(fraction * width)))
+    return Text.assemble((full * filled, style), (empty * (width - filled), QUIET))
 
 
 def backend_style(backend: str | None) -> str:

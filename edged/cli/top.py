@@ -59,7 +59,8 @@ def _watch(socket: Path, last: Reading, interval: float) -> None:
     def frame(seen: Snapshot) -> None:
         live.update(top_screen.draw(seen, live.console.height), refresh=True)
 
-    with _keyboard() as quits_within, Live(console=terminal.console_on(sys.stdout), screen=True) as live:
+    live = Live(console=terminal.console_on(sys.stdout), screen=True, auto_refresh=False, redirect_stdout=False)
+    with _keyboard() as quits_within, live:
         frame(snapshot(last, last))
         while not quits_within(interval):
             try:

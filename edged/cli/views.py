@@ -19,9 +19,10 @@ def show_loaded(model: Status) -> None:
 
 def show_outcome(model: Status) -> None:
     """What repairing and building came to, in one line."""
-    rules = dict.fromkeys(repair["rule"] for repair in model["repairs"])
-    parts = [rules and f"repaired ({', '.join(rules)})", model["plan"] and headline(model["plan"])]
-    say(f"{model['name']}: {'; '.join(filter(None, [*parts, 'build ' + build_text(model['build'])]))}")
+    rules = ", ".join(dict.fromkeys(repair["rule"] for repair in model["repairs"]))
+    parts = [rules and f"repaired ({rules})", model["plan"] and headline(model["plan"])]
+    parts.append(f"build {build_text(model['build'])}")
+    say(f"{model['name']}: {'; '.join(filter(None, parts))}")
     _show_cautions(model)
 
 
@@ -52,11 +53,11 @@ def show_repairs(repairs: list[Status]) -> None:
 
 
 def show_models(models: list[Status]) -> None:
-    from edged.cli.terminal import BAD, NOTABLE, backend_style, show, table, text
+    from edged.cli.terminal import BAD, NOTABLE, Cell, backend_style, show, table, text
 
     if not models:
         say(NO_MODELS, err=True)
-    rows = (
+    rows: list[list[Cell]] = [
         [
             text(model["name"], "bold"),
             text(model["state"].replace("_", " "), "" if model["ready"] else BAD),
@@ -67,7 +68,7 @@ def show_models(models: list[Status]) -> None:
             str(model["traffic"]["requests"]),
         ]
         for model in models
-    )
+    ]
     show(table(("NAME*", "STATE", "BACKEND", ">IN ENGINES", "BUILD", "VERIFIED", ">REQUESTS"), rows))
 
 
