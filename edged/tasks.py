@@ -11,6 +11,7 @@ from edged.plan import Adjustments, Plan, Profile, Repair, RuntimeOptions, Shape
 # Files in the folder of a prepared model, and in the cache entry of an engine.
 MODEL_FILE = "model.onnx"
 ENGINE_FILE = "engine.plan"
+SHAPE_VALUES_FILE = "shape-values.json"
 
 
 class Source(Struct, frozen=True):

@@ -19,6 +19,7 @@ from edged.daemon.model import Model, backend_reason, describe, fallback_allowed
 from edged.daemon.preparing import Preparer, provider_topic
 from edged.daemon.progress import BuildProgress
 from edged.daemon.roster import Roster
+from edged.daemon.runners import RunnerGone
 from edged.daemon.serving import Serving
 from edged.daemon.spawn import Spawned
 from edged.errors import DeadlineExceeded, EdgedError, InvalidRequest, NotReady, StoreError
@@ -32,6 +33,7 @@ MISSES_TO_WIDEN = 5
 MOST_SEEN_SHAPES = 32
 # Seconds before a request makes edged try again with a model that it could not restore.
 RESTORE_RETRY = 30.0
+_NEWS_DELAY = 0.01
 
 
 class Lifecycle:
@@ -69,9 +71,13 @@ class Lifecycle:
 
     async def connect(self, name: str, descriptor: int, timeout: float | None, *, greet: bool) -> None:
         """Passes a connection to the model's runner."""
-        if (await self.settled(name, timeout)).serving is None:
-            raise NotReady(f"{name!r} is not ready: {self.status(name).backend_reason}")
-        self.placement.hand_over(name, descriptor, greet=greet)
+        while (await self.settled(name, timeout)).serving is not None:
+            try:
+                return self.placement.hand_over(name, descriptor, greet=greet)
+            except RunnerGone:
+                # It has died or let go of the model, and the roster is about to say so.
+                await asyncio.sleep(_NEWS_DELAY)
+        raise NotReady(f"{name!r} is not ready: {self.status(name).backend_reason}")
 
     def enrol_stored(self) -> list[Model]:
         """Puts the registry's models on the roster, for `restore`."""

@@ -10,7 +10,7 @@ from edged.control import SLOTS, Counts, Drop, Fault, Handover, Missed, RunnerLi
 from edged.daemon.governor import Governor
 from edged.daemon.runners import Exit, RunnerGone, RunnerHandle
 from edged.daemon.spawn import Spawned, spawn_runner
-from edged.errors import Busy, JobFailed, TooLarge
+from edged.errors import JobFailed, TooLarge
 
 _TALLY_PATIENCE = 1.0
 _DRAIN_PATIENCE = 10.0
@@ -70,7 +70,7 @@ class Placement:
 
     def hand_over(self, name: str, descriptor: int, *, greet: bool) -> None:
         if name not in self._homes:
-            raise Busy(f"{name!r} is changing runners; try again shortly")
+            raise RunnerGone("the runner is being replaced")
         self._homes[name].hand_over(descriptor, Handover(name, greet))
 
     async def tally(self) -> None:

@@ -113,8 +113,10 @@ class RunnerHandle:
     def hand_over(self, descriptor: int, handover: Handover) -> None:
         try:
             frames.send(self._spawned.handovers, msgspec.json.encode(handover), descriptor)
+        except BlockingIOError as error:
+            raise Busy("the runner takes no connections just now; try again shortly") from error
         except OSError as error:
-            raise Busy(f"the runner takes no connections just now ({error.strerror}); try again shortly") from error
+            raise RunnerGone("the runner is being replaced") from error
 
     async def stop(self) -> None:
         self._stopping = True

@@ -20,7 +20,7 @@ from edged.store.durable import explained, file_digest
 from edged.store.layout import Store
 from edged.store.ledger import Page
 from edged.store.registry import Record
-from edged.tasks import ENGINE_FILE
+from edged.tasks import ENGINE_FILE, SHAPE_VALUES_FILE
 
 FORMAT = 1
 _MANIFEST = "edged-bundle.json"
@@ -28,7 +28,7 @@ _MANIFEST = "edged-bundle.json"
 
 class BundledEngine(Struct):
     ingredients: dict[str, str]
-    checksum: str
+    checksums: dict[str, str]
 
 
 class Manifest(Struct, kw_only=True):
@@ -53,9 +53,8 @@ def write_bundle(
         entry = store.cache.check(key)
         if isinstance(entry, Miss):
             raise StoreError(f"an engine of {record.name!r} cannot be exported: {entry.detail}; rebuild the model")
-        checksum = entry.manifest.checksums[ENGINE_FILE]
-        files[checksum] = entry.folder / ENGINE_FILE
-        engines.append(BundledEngine(entry.manifest.key.ingredients, checksum))
+        files |= {checksum: entry.folder / name for name, checksum in entry.manifest.checksums.items()}
+        engines.append(BundledEngine(entry.manifest.key.ingredients, entry.manifest.checksums))
     manifest = Manifest(record=record, facts=facts, engines=engines, ledger=ledger)
     with explained("write", path), zipfile.ZipFile(path, "w", strict_timestamps=False) as archive:
         archive.writestr(_MANIFEST, msgspec.json.encode(manifest))
@@ -81,11 +80,16 @@ def unpack(path: Path, store: Store, record: Record, engines: list[BundledEngine
             # An engine that is here already may be serving, and has been verified.
             if isinstance(store.cache.check(key.digest), Entry):
                 continue
-            with store.scratch() as folder, archive.open(engine.checksum) as member:
-                with explained("write to", folder), (folder / ENGINE_FILE).open("wb") as file:
-                    shutil.copyfileobj(member, file)
-                _expect(engine.checksum, file_digest(folder / ENGINE_FILE))
+            with store.scratch() as folder:
+                for name in (ENGINE_FILE, SHAPE_VALUES_FILE):
+                    _extract(archive, engine.checksums[name], folder / name)
                 store.cache.commit(key, folder)
+
+
+def _extract(archive: zipfile.ZipFile, checksum: str, path: Path) -> None:
+    with archive.open(checksum) as member, explained("write", path), path.open("wb") as file:
+        shutil.copyfileobj(member, file)
+    _expect(checksum, file_digest(path))
 
 
 @contextlib.contextmanager

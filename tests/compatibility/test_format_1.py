@@ -72,7 +72,7 @@ def test_a_bundle(start_daemon, tmp_path, stored):
         "format": 1,
         "record": record,
         "facts": {"precision": "fp32", "optimization level": "3", "GPU": "another"},
-        "engines": [{"ingredients": {"graph": "0" * 64}, "checksum": sha256(b"engine")}],
+        "engines": [{"ingredients": {"graph": "0" * 64}, "checksums": {"engine.plan": sha256(b"engine")}}],
         "ledger": {
             "outcomes": {"step": {"kind": "memory", "detail": "too large", "limit_bytes": 1}},
             "attempt": None,

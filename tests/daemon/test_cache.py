@@ -127,12 +127,14 @@ def test_a_different_board_is_told_which_fact_differs_and_rebuilds(daemon, bundl
 
 def test_a_bad_bundle_is_refused_and_writes_nothing_outside_the_store(daemon, bundle, tmp_path):
     def escape(manifest, members):
-        name = manifest["engines"][0]["checksum"] = "../../../escaped"
+        name = manifest["engines"][0]["checksums"]["engine.plan"] = "../../../escaped"
         members[name] = b"x"
 
     changes = {
         "upgrade edged": lambda manifest, _: manifest.update(format=2),
-        "fails its checksum": lambda manifest, members: members.update({manifest["engines"][0]["checksum"]: b"x"}),
+        "fails its checksum": lambda manifest, members: members.update(
+            {manifest["engines"][0]["checksums"]["engine.plan"]: b"x"}
+        ),
         "no intact bundle": lambda manifest, members: members.pop(manifest["record"]["model"]),
         "../../../esc": escape,
     }
