@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Sequence
+from typing import cast
 
 from onnx import NodeProto, ValueInfoProto
 
 from edged.graph.dependence import size_inputs
 from edged.graph.partition.flow import Flow
 from edged.graph.partition.survey import Seen, Survey
-from edged.graph.partition.types import Values, dtype_of, fixed_shape, sizes_of, with_sizes
+from edged.graph.partition.types import Values, dtype_of, sizes_of, with_sizes
 from edged.graph.signature import fits
 from edged.graph.unstable import draws_at_random
 from edged.graph.walk import bodies
@@ -46,9 +47,14 @@ class Facts:
     def spec(self, name: str) -> TensorSpec:
         return TensorSpec(name, self.dtype(name) or OTHER, self._sizes.get(name))
 
+    def fixed_shape(self, name: str) -> Shape | None:
+        """Where it is the same for every input."""
+        sizes = self._sizes.get(name)
+        return None if sizes is None or None in sizes else cast(Shape, sizes)
+
     def typical_shape(self, name: str) -> Shape | None:
         shapes = self._seen(name).shapes
-        return shapes[0] if shapes else fixed_shape(self.values.get(name))
+        return shapes[0] if shapes else self.fixed_shape(name)
 
     def elements(self, name: str) -> int:
         return math.prod(self.typical_shape(name) or ())
@@ -60,7 +66,7 @@ class Facts:
         """With `roomy`, sizes that depend on the data reach beyond what the trials happened to give."""
         if name in self._profile:
             return self._profile[name]
-        if (fixed := fixed_shape(self.values.get(name))) is not None:
+        if (fixed := self.fixed_shape(name)) is not None:
             return ShapeRange(fixed, fixed, fixed)
         unproven = self._unproven(name) if roomy and name in self._open else {}
         loose = [axis for axis, sizes in unproven.items() if len(set(sizes)) > 1 or sizes in self._open_sizes]
@@ -90,8 +96,9 @@ class Facts:
 
     def _proven_sizes(self, name: str, value: ValueInfoProto) -> tuple[int | None, ...] | None:
         """Inference has its bugs, so a trial that contradicts it wins."""
-        spec = TensorSpec(name, "", sizes_of(value))
-        return sizes_of(value) if all(fits(spec, shape) for shape in self._seen(name).shapes) else None
+        sizes = sizes_of(value)
+        spec = TensorSpec(name, "", sizes)
+        return sizes if all(fits(spec, shape) for shape in self._seen(name).shapes) else None
 
     def _trace_data(self) -> None:
         flow = self.flow
@@ -102,7 +109,7 @@ class Facts:
                 self.data.update(writes)
             opens = not self.data.isdisjoint(self._deciders(node, reads))
             for name in writes if opens or inherits else ():
-                if fixed_shape(self.values.get(name)) is None:
+                if self.fixed_shape(name) is None:
                     self._open.add(name)
                     if opens and not inherits:
                         # A size of 1 is more likely a batch than a count.

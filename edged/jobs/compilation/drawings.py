@@ -14,7 +14,7 @@ from edged.graph.partition.digest import Digests
 from edged.graph.partition.flow import Piece
 from edged.graph.partition.placement import Placer
 from edged.graph.partition.split import weights_by_member
-from edged.graph.partition.types import fixed_shape, with_sizes
+from edged.graph.partition.types import with_sizes
 from edged.graph.precision import is_quantized, overflowing_nodes
 from edged.graph.weights import save_model
 from edged.plan import Precision, Profile, ShapeRange
@@ -39,7 +39,7 @@ class Drafter:
         shapes: Profile = {}
         values: Profile = {}
         for name in piece.inputs:
-            if fixed_shape(facts.values[name]) is None and (span := facts.shape_range(name, roomy=reach == "roomy")):
+            if facts.fixed_shape(name) is None and (span := facts.shape_range(name, roomy=reach == "roomy")):
                 shapes[name] = _typical(span) if reach == "typical" else span
             if span := facts.value_range(name, roomy=reach == "roomy"):
                 values[name] = _typical(span) if reach == "typical" else span
