@@ -119,13 +119,16 @@ def _built(client: Client, file: Path) -> dict[str, Any]:
 
 
 def _work(waiting: queue.SimpleQueue[TestCase | None], results_file: Path) -> None:
-    with tempfile.TemporaryDirectory() as folder:
-        with private_daemon(Path(folder, "state"), ["runtime.threads=1"]) as socket, Client(socket) as client:
-            for case in iter(waiting.get, None):
-                result = check(case, client, Path(folder, "case.onnx"))
-                with results_file.open("ab") as file:
-                    file.write(msgspec.json.encode(result) + b"\n")
-                print("ok  " if result.acceptable else "FAIL", result.name, result.outcome, result.detail, flush=True)
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        private_daemon(Path(folder, "state"), ["runtime.threads=1"]) as socket,
+        Client(socket) as client,
+    ):
+        for case in iter(waiting.get, None):
+            result = check(case, client, Path(folder, "case.onnx"))
+            with results_file.open("ab") as file:
+                file.write(msgspec.json.encode(result) + b"\n")
+            print("ok  " if result.acceptable else "FAIL", result.name, result.outcome, result.detail, flush=True)
 
 
 def _recorded(results_file: Path) -> dict[str, Result]:

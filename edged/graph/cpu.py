@@ -51,7 +51,9 @@ class CpuSession:
         options.graph_optimization_level = levels.ORT_ENABLE_EXTENDED if optimize else levels.ORT_DISABLE_ALL
         source = str(model) if isinstance(model, Path) else _serialized(model, options)
         with _translated():
-            self._session = onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
+            self._session = onnxruntime.InferenceSession(
+                source, options, providers=["CPUExecutionProvider"], enable_fallback=0
+            )
         self._session.disable_fallback()
 
     def output_types(self) -> list[str]:

@@ -8,7 +8,7 @@ import onnx
 from onnx import GraphProto, ModelProto, NodeProto
 
 from edged.graph.unstable import draws_at_random
-from edged.graph.walk import bodies, reads
+from edged.graph.walk import bodies, default_opset, reads
 
 # The values of any input of these can decide a shape.
 _SIZED_BY_VALUES = frozenset(
@@ -21,7 +21,7 @@ _INDEX_INPUTS = frozenset({"batch_indices", "indices", "I", "position_ids", "seq
 
 
 def shapes_follow_inputs(model: ModelProto) -> bool:
-    opset = next((each.version for each in model.opset_import if not each.domain), 1)
+    opset = default_opset(model)
     # Names whose values, and names whose shapes, may change while the shapes of the inputs stay.
     values, shapes = {value.name for value in model.graph.input}, set[str]()
 

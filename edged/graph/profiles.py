@@ -15,6 +15,7 @@ from edged.plan import Profile, ShapeRange, TensorSpec
 Sizes = tuple[int, ...]
 
 _MOST_OPTIMA = 16
+_MOST_SEEN = 3
 
 
 def shapes_at(specs: Sequence[TensorSpec], axes: Sequence[Axis], sizes: Sizes) -> Shapes:
@@ -41,10 +42,14 @@ def with_traffic(axes: Sequence[Axis], seen: Sequence[Shapes]) -> list[Axis]:
         sizes = [shapes[name][index] for shapes in seen for name, index in axis.places]
         if missed := [size for size in sizes if not low <= size <= high]:
             choices = widened(choices, missed)
-        if sizes:
-            # The preferred ends may not run, and then these do.
-            exact = widened(replace(choices, room=1, step=1), sizes)
-            choices = replace(choices, min=exact.min, opt=exact.opt, max=exact.max)
+        # The preferred ends may not run, and nor may the most extreme requests.
+        ranked = sorted(set(sizes))
+        choices = replace(
+            choices,
+            min=tuple(sorted({*choices.min, *ranked[:_MOST_SEEN]})),
+            opt=tuple(dict.fromkeys((*choices.opt, *sizes[:1]))),
+            max=tuple(sorted({*choices.max, *ranked[-_MOST_SEEN:]}, reverse=True)),
+        )
         result.append(replace(axis, choices=choices))
     return result
 

@@ -17,7 +17,7 @@ from edged.errors import InvalidModel, TooLarge
 from edged.graph import wire
 from edged.graph.diagnosis import HEAD_BYTES, file_kind
 from edged.graph.walk import all_graphs, all_tensors, bodies
-from edged.graph.weights import INLINE_BYTES, inlined, is_external, point_at
+from edged.graph.weights import inline_limit, inlined, is_external, point_at
 from edged.tasks import GraphLimits, Source
 from edged.text import size_text
 
@@ -33,6 +33,9 @@ def read_model(source: Source, limits: GraphLimits) -> ModelProto:
     model = _parse(path, itself, limits.nesting)
     model.ClearField("training_info")
     check_limits(model.graph, limits)
+    # protobuf gives bytes for text that is not UTF-8.
+    if damaged := next((name for name in _names(model) if not isinstance(name, str)), None):
+        raise InvalidModel(f"the model is damaged: the name {damaged!r} in it is not UTF-8; export it again")
     files = {posixpath.normpath(location): Path(file).absolute() for location, file in source.external.items()}
     files[itself] = path
     _settle_tensors(model.graph, files)
@@ -60,6 +63,20 @@ def check_limits(graph: GraphProto, limits: GraphLimits) -> None:
 
 def too_many(limits: GraphLimits) -> TooLarge:
     return TooLarge(f"the model has more than {limits.nodes:,} nodes, which is the limit")
+
+
+def _names(model: ModelProto) -> Iterator[str]:
+    """Those that carry meaning. A node's own name can just be replaced."""
+    yield from (each.domain for holder in (model, *model.functions) for each in holder.opset_import)
+    for top in (model.graph, *(GraphProto(node=function.node) for function in model.functions)):
+        for graph in all_graphs(top):
+            yield graph.name
+            yield from (tensor.name for tensor in graph.initializer)
+            for value in (*graph.input, *graph.output, *graph.value_info):
+                yield from (value.name, *(size.dim_param for size in value.type.tensor_type.shape.dim))
+            for node in graph.node:
+                yield from (node.op_type, node.domain, *node.input, *node.output)
+                yield from (attribute.name for attribute in node.attribute)
 
 
 def _parse(path: Path, itself: str, nesting: int) -> ModelProto:
@@ -125,7 +142,7 @@ def _settle(tensor: TensorProto, files: dict[str, Path]) -> None:
     needed = _packed_size(tensor)
     if is_external(tensor):
         _locate(tensor, needed, files)
-        if needed <= INLINE_BYTES:
+        if needed <= inline_limit(tensor):
             tensor.CopyFrom(inlined(tensor))
     elif tensor.HasField("raw_data") and (tensor.raw_data or not needed):
         _check_length(tensor, len(tensor.raw_data), needed)
@@ -134,7 +151,7 @@ def _settle(tensor: TensorProto, files: dict[str, Path]) -> None:
             array = numpy_helper.to_array(tensor)
         except ValueError as error:
             raise InvalidModel(f"the tensor {tensor.name!r} is damaged ({error}); export the model again") from error
-        if needed > INLINE_BYTES and array.dtype.isbuiltin == 1:
+        if needed > inline_limit(tensor) and array.dtype.isbuiltin == 1:
             tensor.CopyFrom(numpy_helper.from_array(array, tensor.name))
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -22,7 +21,7 @@ from edged.graph.signature import check_sample, check_shapes, signature_of
 from edged.graph.unstable import draws_at_random
 from edged.graph.walk import all_nodes
 from edged.graph.weights import open_model, save_model
-from edged.jobs.trials import Findings, Run, Wishes, explore
+from edged.jobs.trials import Findings, KernelStub, Run, Wishes, explore
 from edged.plan import Repair
 from edged.tasks import GraphLimits, Source
 
@@ -69,32 +68,39 @@ class Mender:
         return mended
 
     def _try_out(self, model: ModelProto, repairs: list[Repair]) -> Mended:
-        session = None
-        if all(each.type.WhichOneof("value") for each in model.graph.output):
-            with contextlib.suppress(CpuError):
-                session = self._save_and_open(model)
-        if session is None:
-            self.tell("repairing types")
-            model, retyped = repair_types(model)
-            repairs = repairs + retyped
+        """Types are repaired only where the model shows the need, so a healthy one costs a single session."""
+        needs_types, stub = not all(each.type.WhichOneof("value") for each in model.graph.output), None
+        failures: set[str] = set()
+        while True:
+            if needs_types:
+                self.tell("repairing types")
+                model, retyped = repair_types(model, stub)
+                repairs = repairs + retyped
             try:
-                session = self._save_and_open(model)
+                findings = self._explore(model)
+                break
             except CpuError as error:
-                raise _unopenable(model, str(error)) from error
-        signature = signature_of(model.graph)
-        check_shapes(signature.inputs, self.wishes.shapes)
-        for number, sample in enumerate(self.wishes.samples, 1):
-            check_sample(signature.inputs, sample, self.wishes.shapes, f"sample {number}")
-        findings = explore(model.graph, signature, session, self.wishes, self.tell)
-        del session
+                if needs_types:
+                    raise _unopenable(model, str(error)) from error
+            except KernelStub as error:
+                if str(error) in failures:
+                    raise _unopenable(model, str(error)) from error
+                stub = error.node
+                failures.add(str(error))
+            needs_types = True
         if opened := list(open_sizes.match_outputs(model.graph, (run.outputs for run in findings.runs))):
             save_model(without_annotations(model), self.path)
         return Mended(open_model(self.path), merged(repairs + opened), findings)
 
-    def _save_and_open(self, model: ModelProto) -> CpuSession:
+    def _explore(self, model: ModelProto) -> Findings:
         self.tell("opening the model on the CPU")
         save_model(without_annotations(model), self.path)
-        return CpuSession(self.path, threads=self.threads, optimize=False)
+        session = CpuSession(self.path, threads=self.threads, optimize=False)
+        signature = signature_of(model.graph)
+        check_shapes(signature.inputs, self.wishes.shapes)
+        for number, sample in enumerate(self.wishes.samples, 1):
+            check_sample(signature.inputs, sample, self.wishes.shapes, f"sample {number}")
+        return explore(model.graph, signature, session, self.wishes, self.tell)
 
     def _changed_answer(self, original: ModelProto, mended: Mended) -> str | None:
         """None also where there is nothing to compare, as the original does not run."""

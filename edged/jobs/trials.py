@@ -16,6 +16,7 @@ from edged.graph.agreement import proves_something
 from edged.graph.axes import Axis, open_axes
 from edged.graph.cpu import CpuError, CpuSession
 from edged.graph.inputs import GENERATED, InputMaker, Shapes, Style
+from edged.graph.repair.runtime import stub_in
 from edged.graph.signature import fits
 from edged.graph.usage import Usage
 from edged.plan import OTHER, SEQUENCE, Profile, Signature, TensorSpec
@@ -23,6 +24,14 @@ from edged.tensorfile import Tensors
 from edged.text import listed, shape_text
 
 Origin = Literal["sample", "min", "opt", "max"]
+
+
+class KernelStub(Exception):
+    """No inputs can run, since a node's kernel refuses its type."""
+
+    def __init__(self, node: str, message: str) -> None:
+        super().__init__(message)
+        self.node = node
 
 
 @dataclass(frozen=True)
@@ -98,7 +107,12 @@ class _Explorer:
 
     def _run(self, origin: Origin, inputs: Tensors) -> Run:
         self.tell(f"running on the CPU: {_shapes_text(_shapes(inputs))}")
-        answers = self.session.run(inputs)
+        try:
+            answers = self.session.run(inputs)
+        except CpuError as error:
+            if node := stub_in(str(error)):
+                raise KernelStub(node, str(error)) from error
+            raise
         plain = (spec.name for spec in self.signature.outputs if spec.dtype not in (SEQUENCE, OTHER))
         return Run(origin, inputs, {name: answers[name] for name in plain})
 

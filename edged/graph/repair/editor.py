@@ -16,6 +16,7 @@ from onnx import GraphProto, ModelProto, NodeProto, TensorProto, TypeProto, help
 from onnx.defs import OpSchema
 
 from edged.graph.repair import numbers
+from edged.graph.repair.findings import refusal
 from edged.graph.repair.inference import output_types, wanted_types
 from edged.graph.repair.names import Names, value_names
 from edged.graph.repair.runtime import Runtime
@@ -104,7 +105,11 @@ class Editor:
                 self._note_constant(tensor.name, tensor)
             for node in nodes:
                 self._subject = node.name
-                self.emit(node)
+                try:
+                    self.emit(node)
+                except (IndexError, KeyError, TypeError, ValueError) as error:
+                    cause = f"has inputs, outputs or attributes that make no sense for its operator ({error})"
+                    raise refusal(node, cause, "export the model again") from error
         return scope
 
     @contextmanager

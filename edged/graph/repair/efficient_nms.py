@@ -44,7 +44,9 @@ def apply(node: NodeProto, edit: Editor) -> Change:
     classes = edit.op("Sub", pairs, edit.op("Mul", anchor_ids, class_count))
     # There is one box for each anchor, or one for each pair.
     all_boxes = edit.op("Reshape", all_boxes, edit.const([0, -1, 4]))
-    boxes = _rows(all_boxes, edit.op("Div", pairs, edit.op("Div", pair_count, _size(all_boxes, 1, edit))), edit)
+    box_count = _size(all_boxes, 1, edit)
+    pairs_per_box = edit.op("Where", edit.op("Less", box_count, pair_count), class_count, edit.const([1]))
+    boxes = _rows(all_boxes, edit.op("Div", pairs, pairs_per_box), edit)
     if anchors:
         per_image = edit.op("Concat", _size(flat, 0, edit), edit.const([1, 1]), axis=0)
         anchors = _rows(edit.op("Expand", anchors, per_image), anchor_ids, edit)

@@ -9,9 +9,10 @@ from onnx import GraphProto, NodeProto, TensorProto, TypeProto, checker, helper,
 from onnx.defs import OpSchema
 
 from edged.graph.repair import numbers
-from edged.graph.repair.schemas import element_type_named, operand_groups, schema_at
+from edged.graph.repair.schemas import Operands, element_type_named, operand_groups, schema_at
 from edged.graph.weights import is_external
 
+_ROOMY = (numbers.INT64, numbers.FLOAT, numbers.DOUBLE)
 _FAILURES = (shape_inference.InferenceError, checker.ValidationError, RuntimeError, ValueError, IndexError)
 
 
@@ -51,17 +52,21 @@ def wanted_types(graph: GraphProto, opset: int) -> dict[str, int]:
         if schema is None or not node.output:
             continue
         result = wanted.get(node.output[0], 0)
-        if result == numbers.BOOL and node.op_type in numbers.CLOSED_OVER_BOOLEANS | numbers.COUNT_OR_EITHER:
-            passes = True
-        else:
-            passes = result in numbers.FLOATS or node.op_type not in numbers.FRACTIONAL
         for group in operand_groups(node, schema):
-            if len(group.allowed) == 1:
-                kind = next(iter(group.allowed))
-            elif group.gives_result and passes and (result in group.allowed or result == numbers.BOOL):
-                kind = result
-            else:
-                continue
-            for position in group.positions:
-                wanted.setdefault(node.input[position], kind)
+            if kind := _wanted_of(node, group, result):
+                for position in group.positions:
+                    wanted.setdefault(node.input[position], kind)
     return wanted
+
+
+def _wanted_of(node: NodeProto, group: Operands, result: int) -> int:
+    if len(group.allowed) == 1 or group.allowed == {numbers.INT32, numbers.INT64}:
+        return max(group.allowed)
+    if node.op_type == "Cast":
+        return next((each.i for each in node.attribute if each.name == "to" and each.i in _ROOMY), 0)
+    if not group.gives_result:
+        return 0
+    if node.op_type in numbers.FRACTIONAL:
+        return 0 if result in numbers.INTEGERS else result if result in numbers.FLOATS else numbers.FLOAT
+    logical = result == numbers.BOOL and node.op_type in numbers.CLOSED_OVER_BOOLEANS | numbers.COUNT_OR_EITHER
+    return result if logical or result in group.allowed else 0

@@ -7,12 +7,13 @@ import itertools
 from onnx import NodeProto, TensorProto, TypeProto
 
 from edged.graph.cpu import VERSION
-from edged.graph.repair import numbers
+from edged.graph.repair import integer_gemm, numbers
 from edged.graph.repair.editor import Change, Editor, altered
 from edged.graph.repair.findings import refusal
 from edged.graph.repair.functions import by_definition
 from edged.graph.repair.inference import tensor_type
 from edged.graph.repair.operand_types import is_fixed_width
+from edged.graph.repair.runtime import Runtime
 from edged.graph.repair.schemas import Operands, operand_groups, versions
 from edged.graph.signature import type_name
 from edged.graph.walk import bodies
@@ -52,11 +53,14 @@ def apply(node: NodeProto, edit: Editor) -> Change | None:
     # One node alone may be invalid only for want of its constants and shapes. The whole model shows that.
     if answer.verdict == "invalid":
         return None
+    if change := integer_gemm.apply(node, edit):
+        return change
     groups = operand_groups(node, schema) if schema else []
-    for lossy in (False, True):
-        if chosen := _types_with_kernel(node, groups, types, edit, lossy):
-            return _compute_in(node, chosen, edit)
-        _try_other_opsets(node, types, edit)
+    for lossy, version in itertools.product((False, True), (edit.opset, *_other_opsets(node, edit))):
+        chosen = _types_with_kernel(node, groups, types, edit.opsets | {"": version}, edit.runtime, lossy)
+        if chosen is not None:
+            edit.require(version)
+            return _compute_in(node, chosen, edit) if version == edit.opset else edit.retreat_to(version)
     if definition := by_definition(node, edit.opset, edit.scope.types, edit.values.fresh):
         for inner in definition.node:
             edit.emit_renamed(inner)
@@ -69,33 +73,35 @@ def apply(node: NodeProto, edit: Editor) -> Change | None:
     )
 
 
-def _try_other_opsets(node: NodeProto, types: list[TypeProto], edit: Editor) -> None:
+def _other_opsets(node: NodeProto, edit: Editor) -> list[int]:
     """Kernels often lag behind the newest version of their operator."""
     changes = versions(node.op_type) if not node.domain else ()
     later = [version for version in changes if edit.opset < version <= edit.newest_opset]
-    earlier = [version - 1 for version in reversed(changes) if _LAST_CHANGE_OF_FORM < version <= edit.opset]
-    for version in (*later, *earlier):
-        if edit.runtime.ask(node, types, edit.opsets | {"": version}).verdict == "runs":
-            edit.require(version)
-            edit.retreat_to(version)
+    return later + [version - 1 for version in reversed(changes) if _LAST_CHANGE_OF_FORM < version <= edit.opset]
 
 
 def _types_with_kernel(
-    node: NodeProto, groups: list[Operands], types: list[TypeProto], edit: Editor, lossy: bool
-) -> dict[Operands, int]:
-    own = [edit.element(node.input[group.positions[0]]) for group in groups]
+    node: NodeProto,
+    groups: list[Operands],
+    types: list[TypeProto],
+    opsets: dict[str, int],
+    runtime: Runtime,
+    lossy: bool,
+) -> dict[Operands, int] | None:
+    """The fewest changes of type with which the node runs."""
+    own = [types[group.positions[0]].tensor_type.elem_type for group in groups]
     ladders = [
         [kind, *(other for other in _stand_ins(node, kind, lossy) if other in group.allowed)]
         for group, kind in zip(groups, own, strict=True)
     ]
     fewest_first = sorted(itertools.product(*ladders), key=lambda kinds: sum(map(int.__ne__, kinds, own)))
-    for kinds in fewest_first[1:_MOST_TRIES]:
+    for kinds in fewest_first[:_MOST_TRIES]:
         chosen = {group: kind for group, kind, before in zip(groups, kinds, own, strict=True) if kind != before}
         at = {position: tensor_type(kind) for group, kind in chosen.items() for position in group.positions}
         tried = [at.get(position, kind) for position, kind in enumerate(types)]
-        if edit.runtime.ask(node, tried, edit.opsets).verdict == "runs":
+        if runtime.ask(node, tried, opsets).verdict == "runs":
             return chosen
-    return {}
+    return None
 
 
 def _stand_ins(node: NodeProto, kind: int, lossy: bool) -> list[int]:

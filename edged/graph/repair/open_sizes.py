@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
 
-from onnx import GraphProto, ModelProto
+from onnx import GraphProto, ModelProto, TensorShapeProto
 
 from edged.graph.walk import all_graphs
 from edged.plan import Repair
@@ -37,7 +37,7 @@ def match_outputs(graph: GraphProto, answers: Iterable[Mapping[str, Array]]) -> 
                 continue
             shape = answer[output.name].shape
             if len(shape) != len(tensor.shape.dim):
-                tensor.ClearField("shape")
+                tensor.shape.CopyFrom(TensorShapeProto(dim=[TensorShapeProto.Dimension()] * len(shape)))
                 changed[output.name] = None
             for size, real in zip(tensor.shape.dim, shape, strict=False):
                 if size.HasField("dim_value") and size.dim_value != real:

@@ -118,7 +118,7 @@ class _Mismatch:
             # Constants decide too, since a product may need their width.
             every = (kind for kind in (BOOL, *INTEGERS) if all(holds(kind, other) for other in self.types))
             return next(every, 0) or self._first_fit(INTEGERS[-2:], self.names, "and no integer type holds them all")
-        whole = self.wanted in INTEGERS or not self.group.gives_result
+        whole = self.wanted in (0, *INTEGERS)
         if integers and whole and self.node.op_type not in numbers.FRACTIONAL:
             sources = [self._before_stale_cast(name) for name in self.names]
             for kind in (self.wanted, INT64, INTEGERS[-1]):
@@ -140,7 +140,7 @@ class _Mismatch:
         else:
             result = DOUBLE if DOUBLE in (least, self.wanted) else FLOAT
         values = [self.edit.value(name) for name in floats]
-        small = all(each is not None and (np.abs(each) < _SMALL).all() for each in values)
+        small = all(each is not None and (np.abs(each.astype(float)) < _SMALL).all() for each in values)
         delicate = not small and (self.node.op_type in _CANCELLING or not self.group.gives_result)
         if delicate and result != DOUBLE and not all(self._fits(name, result) for name in integers):
             self.back = result if self.group.gives_result else 0

@@ -27,7 +27,7 @@ from edged.graph.repair import (
 )
 from edged.graph.repair.editor import Editor, NeedsOpset, Rule
 from edged.graph.repair.runtime import Runtime, usable_opset
-from edged.graph.walk import all_nodes
+from edged.graph.walk import all_nodes, default_opset
 from edged.plan import Repair
 from edged.tasks import GraphLimits
 
@@ -46,7 +46,7 @@ def repair_structure(model: ModelProto, limits: GraphLimits) -> list[Repair]:
 
 def repair_forms(model: ModelProto) -> tuple[ModelProto, list[Repair]]:
     """Makes each node a standard one of the model's opset, where it can. A model that needs nothing costs little."""
-    version = _opset_of(model)
+    version = default_opset(model)
     odd = [
         vendor.rule_for(node, version)
         or not (node.domain or opset.is_current(node, version))
@@ -58,28 +58,27 @@ def repair_forms(model: ModelProto) -> tuple[ModelProto, list[Repair]]:
     return model, []
 
 
-def repair_types(model: ModelProto) -> tuple[ModelProto, list[Repair]]:
-    """For a model that the runtime would not open."""
+def repair_types(model: ModelProto, stub: str | None = None) -> tuple[ModelProto, list[Repair]]:
+    """For a model that the runtime would not open, or whose node `stub` has a kernel that refuses its type."""
     return _rewrite(
-        model, [*_FORM_RULES, batch_first.apply, operand_types.apply, kernels.apply, control_flow.apply], settle=True
+        model, [*_FORM_RULES, batch_first.apply, operand_types.apply, kernels.apply, control_flow.apply], Runtime(stub)
     )
 
 
-def _opset_of(model: ModelProto) -> int:
-    return next(each.version for each in model.opset_import if not each.domain)
-
-
-def _rewrite(original: ModelProto, rules: Sequence[Rule], settle: bool = False) -> tuple[ModelProto, list[Repair]]:
-    declared, runtime = _opset_of(original), Runtime()
+def _rewrite(
+    original: ModelProto, rules: Sequence[Rule], runtime: Runtime | None = None
+) -> tuple[ModelProto, list[Repair]]:
+    """With `runtime`, the rules repair types, and the outputs get their declared types back."""
+    declared = default_opset(original)
     newest = usable_opset("")
     version, causes = min(max(declared, _OLDEST_OPSET), newest), list[str]()
     while True:
         model = ModelProto()
         model.CopyFrom(original)
-        edit = Editor(model, version, newest, rules, runtime)
+        edit = Editor(model, version, newest, rules, runtime or Runtime())
         try:
             with edit.within(edit.rewrite(model.graph), ""):
-                if settle:
+                if runtime:
                     output_types.settle_model(edit)
                     edit.drop_unread_casts()
             break

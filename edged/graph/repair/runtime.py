@@ -22,26 +22,37 @@ _TYPE_ATTRIBUTES = ("dtype", "output_dtype", "stash_type", "to")
 @dataclass(frozen=True)
 class Answer:
     verdict: Literal["runs", "no kernel", "unknown operator", "invalid"]
-    message: str = ""
     # Where it runs, the element type of each named output.
     output_types: tuple[int, ...] = ()
 
 
 class Runtime:
-    def __init__(self) -> None:
+    """Some kernels open and only fail when run. `stub` names a node on which one did."""
+
+    def __init__(self, stub: str | None = None) -> None:
         self._answers: dict[object, Answer] = {}
+        self._stub, self._stub_kind = stub, object()
 
     def ask(self, node: NodeProto, input_types: Sequence[TypeProto], opsets: Mapping[str, int]) -> Answer:
         """`input_types` has an entry for each input. Nodes that differ only in their settings share an answer."""
         types = [_shapeless(each) for each in input_types]
-        key = (
-            (node.domain, node.op_type, opsets.get(node.domain), *map(bool, node.output)),
-            tuple(each.SerializeToString() for each in types),
-            tuple((a.name, a.type, a.t.data_type, a.name in _TYPE_ATTRIBUTES and a.i) for a in node.attribute),
-        )
+        kind = (node.domain, node.op_type, *(each.SerializeToString() for each in types))
+        if node.name == self._stub:
+            self._stub, self._stub_kind = None, kind
+        if kind == self._stub_kind:
+            return Answer("no kernel")
+        settings = ((a.name, a.type, a.t.data_type, a.name in _TYPE_ATTRIBUTES and a.i) for a in node.attribute)
+        key = (kind, opsets.get(node.domain), *map(bool, node.output), *settings)
         if key not in self._answers:
             self._answers[key] = _ask(node, types, opsets)
         return self._answers[key]
+
+
+def stub_in(failure: str) -> str | None:
+    """The node whose kernel refused its type, if that is what this failure of a run says."""
+    found = re.match(r".*Name:'(.*?)' Status Message: (.*)", failure)
+    about_type = found and re.search(r"(?i)\b(double|(ML)?float\d*|u?int\d+|bool|(data ?)?type)\b", found[2])
+    return found[1] if found and about_type and re.search("(?i)(not |un)(support|implement)", found[2]) else None
 
 
 def _shapeless(kind: TypeProto) -> TypeProto:
@@ -59,9 +70,9 @@ def _ask(node: NodeProto, types: Sequence[TypeProto], opsets: Mapping[str, int])
     except CpuError as error:
         message = str(error)
         if re.search("Could not find an implementation|Failed to find kernel|Kernel not found", message):
-            return Answer("no kernel", message)
+            return Answer("no kernel")
         unknown = re.search("is not a registered function|No Op registered", message)
-        return Answer("unknown operator" if unknown else "invalid", message.rpartition(", Error ")[2])
+        return Answer("unknown operator" if unknown else "invalid")
     return Answer("runs", output_types=tuple(map(element_type_named, session.output_types())))
 
 
