@@ -33,9 +33,10 @@ groups:
         annotations:
           summary: "{{ $labels.model }} is served by the CPU. `edgectl status` says why."
 
+      # The reasons left out are expected ones, or have an alert of their own.
       - alert: EdgedRequestsFallingBack
         expr: >-
-          sum by (instance, model) (rate(edged_fallbacks_total[10m]))
+          sum by (instance, model) (rate(edged_fallbacks_total{reason!~"building|slower|unsupported|no_gpu"}[10m]))
           / sum by (instance, model) (rate(edged_requests_total[10m])) > 0.2
         for: 30m
         labels: {severity: warning}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import os
+import functools
 import sys
 import threading
 import time
@@ -16,14 +16,15 @@ from edged.board.doctor.access import Accounts
 from edged.board.doctor.examination import examine
 from edged.board.doctor.finding import INSTALLER, Finding
 from edged.board.doctor.software import inspect_python
-from edged.cli.common import daemon, json_option, print_json, socket_option, socket_path
+from edged.cli.common import daemon, json_option, print_json, say, socket_option, socket_path
+from edged.cli.terminal import BAD, GOOD, NOTABLE, console_on, text
 from edged.client.transport import Transport
 from edged.errors import EdgedError
 from edged.status import ServerStatus
-from edged.text import counted, printable
+from edged.text import counted
 
 _PATIENCE = 30.0
-_COLOURS = {"ok": "green", "warning": "yellow", "problem": "red"}
+_STYLES = {"ok": GOOD, "warning": NOTABLE, "problem": BAD}
 
 
 @click.command()
@@ -64,14 +65,15 @@ def ask_daemon(transport: Transport, patience: float) -> ServerStatus | None:
 
 
 def _show(findings: list[Finding]) -> None:
+    # Left to the terminal to wrap, so that a command can be copied whole.
+    show = functools.partial(console_on(sys.stdout).print, soft_wrap=True)
     width = max(len(finding.topic) for finding in findings)
     for finding in findings:
-        level = f"{finding.level:<7}"
-        level = click.style(level, fg=_COLOURS[finding.level]) if not os.environ.get("NO_COLOR") else level
-        click.echo(f"{level}  {printable(finding.topic):<{width}}  {printable(finding.detail)}")
+        show(text(f"{finding.level:<8}", _STYLES[finding.level]), text(f"{finding.topic:<{width}}  {finding.detail}"))
         if finding.fix:
-            click.echo(f"{'fix:':>{width + 9}}  {printable(finding.fix)}")
+            show(text(f"{'fix:':>{width + 9}}  {finding.fix}", "bold"))
     levels = [finding.level for finding in findings]
-    click.echo(f"\n{counted(levels.count('problem'), 'problem')}, {counted(levels.count('warning'), 'warning')}")
+    say("")
+    say(f"{counted(levels.count('problem'), 'problem')}, {counted(levels.count('warning'), 'warning')}")
     if any(INSTALLER in (finding.fix or "") for finding in findings):
-        click.echo("tools/install.sh is in the checkout of edged.")
+        say("tools/install.sh is in the checkout of edged.")

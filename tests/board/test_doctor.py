@@ -8,6 +8,7 @@ import pytest
 from edged.board.doctor.access import Account, Accounts, diagnose_socket
 from edged.board.doctor.examination import examine
 from edged.board.doctor.resources import judge_disk
+from edged.board.doctor.service import check_backends
 from edged.board.doctor.software import check_onnxruntime, inspect_python
 from edged.status import Layer, ServerStatus
 from edged.tasks import Device
@@ -150,9 +151,17 @@ def test_what_the_daemon_found_out(tmp_path):
     server = running(board, version="0.0.1", device=device, governor={"cgroup": Layer(False, "permission denied")})
     version, cuda, cgroup = complaints(board, server)
     assert "0.0.1" in version.detail
-    assert (cuda.level, cuda.detail) == ("problem", "no kernel image")
+    assert cuda.detail.startswith("no kernel image")
+    assert "--onnxruntime" in cuda.fix
     assert cgroup.detail == "not in force: permission denied"
     assert "Delegate=yes" in cgroup.fix
+
+
+def test_a_missing_gpu_is_a_problem_only_on_a_jetson(tmp_path):
+    device = Device(toolchain={}, cannot_build=None, cannot_run="no device", providers={"cuda": "no device"})
+    server = running(Board(tmp_path, "6.2"), device=device)
+    assert [finding.fix for finding in check_backends(server, on_jetson=True)] == ["edgectl selftest"] * 2
+    assert [finding.level for finding in check_backends(server, on_jetson=False)] == ["ok"] * 2
 
 
 def test_without_a_daemon(tmp_path):

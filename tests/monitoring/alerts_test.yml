@@ -16,6 +16,7 @@ tests:
       - {series: 'edged_request_errors_total{instance="good",model="m",backend="cuda",code="busy"}', values: 0+4x60}
       - {series: 'edged_fallbacks_total{instance="bad",model="m",reason="out_of_profile"}', values: 0+25x60}
       - {series: 'edged_fallbacks_total{instance="good",model="m",reason="out_of_profile"}', values: 0+15x60}
+      - {series: 'edged_fallbacks_total{instance="good",model="m",reason="building"}', values: 0+35x60}
       - {series: 'edged_model_backend{instance="bad",model="m",backend="cpu"}', values: 1x60}
       - {series: 'edged_model_backend{instance="good",model="m",backend="cpu"}', values: _x45 1x15}
       - {series: 'edged_builds_total{instance="bad",outcome="failed"}', values: 0x30 1x30}

@@ -21,7 +21,7 @@ DASHBOARD = json.loads((CHECKOUT / "config/grafana.json").read_text())
 TARGETS = [target for panel in DASHBOARD["panels"] for target in panel["targets"]]
 RULES = yaml.safe_load((CHECKOUT / "config/alerts.yml").read_text())["groups"][0]["rules"]
 # These have samples only on a Jetson.
-NEED_A_BOARD = re.compile("gpu_load|temperature|fallbacks")
+NEED_A_BOARD = re.compile("gpu_load|temperature")
 
 
 def exported():

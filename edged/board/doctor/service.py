@@ -30,7 +30,10 @@ def check_backends(server: ServerStatus, *, on_jetson: bool) -> list[Finding]:
     faults = {"tensorrt": device.cannot_build or device.cannot_run, **device.providers}
     findings = []
     for name, fault in faults.items():
-        if fault and (on_jetson or name not in ("tensorrt", "cuda")):
+        if fault and on_jetson and name == "cuda" and not device.cannot_run:
+            detail = f"{fault}; the GPU works, so this onnxruntime-gpu may be built for another JetPack"
+            findings.append(Finding("backend cuda", "problem", detail, f"{INSTALLER} --onnxruntime WHEEL"))
+        elif fault and (on_jetson or name not in ("tensorrt", "cuda")):
             findings.append(Finding(f"backend {name}", "problem", fault, "edgectl selftest"))
         else:
             findings.append(Finding(f"backend {name}", "ok", f"not in use: {fault}" if fault else "works"))
