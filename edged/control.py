@@ -107,4 +107,11 @@ class Fault(Struct, tag=True):
     fatal: bool
 
 
-Notice = Hello | Reply | Counts | Missed | Fault
+class Lost(Struct, tag=True):
+    """A file that had to be opened again was damaged or gone."""
+
+    name: str
+
+
+News = Counts | Missed | Fault | Lost
+Notice = Hello | Reply | News

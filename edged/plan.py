@@ -89,6 +89,10 @@ class Plan(Struct, frozen=True, kw_only=True):
     def engines(self) -> list[Segment]:
         return [segment for segment in self.segments if segment.target == "tensorrt"]
 
+    @property
+    def files(self) -> list[str]:
+        return [file for segment in self.segments for file in (segment.engine_file, segment.model_file) if file]
+
 
 class Adjustments(Struct, frozen=True):
     """What verification found, by node name, for the next compilation to respect."""

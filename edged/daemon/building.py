@@ -20,7 +20,7 @@ from edged.daemon.preparing import PreparedModel
 from edged.errors import JobFailed
 from edged.plan import Adjustments, LoadOptions, Plan, Segment, Verdict
 from edged.store.cache import Entry, Key, Miss
-from edged.store.durable import explained
+from edged.store.durable import explained, text_digest
 from edged.store.layout import Store
 from edged.store.ledger import Ledger, Outcome
 from edged.tasks import ENGINE_FILE, CompileTask, Device, Lookup, Progress, VerifyTask
@@ -93,9 +93,8 @@ class Builder:
     async def cached(self, order: Order, observer: Observer) -> Compiled | None:
         """The plan that an earlier build left, if it and each of its engines pass their checksums."""
         entry = await asyncio.to_thread(self._store.cache.find, order.key)
-        if not isinstance(entry, Entry):
+        if not isinstance(entry, Entry) or not (compiled := entry.described(_DESCRIPTION, Compiled)):
             return None
-        compiled = msgspec.json.decode((entry.folder / _DESCRIPTION).read_bytes(), type=Compiled)
         intact = True
         for key, checksum in compiled.checksums.items():
             engine = await asyncio.to_thread(self._store.cache.check, key)
@@ -184,7 +183,15 @@ class Builder:
             adjustments=Ledger(self._store.notes, order.ledger).page.adjustments,
             runtime=self._governor.runtime,
         )
-        verdict: Verdict = await self._governor.run_in_background("verification", lambda _: task, Verdict, observer)
+        ledger = Ledger(self._store.notes, order.ledger)
+        step = "verify " + text_digest(" ".join(str(segment.engine_key) for segment in plan.engines))
+        if board_down := ledger.outcome(step):
+            return Verdict(result="fails", detail=board_down.detail)
+        ledger.begin(step)
+        try:
+            verdict: Verdict = await self._governor.run_in_background("verification", lambda _: task, Verdict, observer)
+        finally:
+            ledger.end()
         return verdict
 
     def _adjust(self, order: Order, found: Adjustments) -> bool:

@@ -41,7 +41,9 @@ class Lifecycle:
         self.roster = Roster()
         self.preparer = Preparer(store, governor)
         self.housekeeping = Housekeeping(store, governor, self.roster)
-        self._serving = Serving(self.roster, store, governor, self.preparer, metrics, first_runner, self._missed)
+        self._serving = Serving(
+            self.roster, store, governor, self.preparer, metrics, first_runner, self._missed, self._restore_again
+        )
         self.placement = self._serving.placement
         # Names that the settings declare and that are yet to be loaded.
         self.expected: set[str] = set()
@@ -60,7 +62,7 @@ class Lifecycle:
         timeout = timeout or self._governor.settings.runtime.request_timeout
         deadline, model = time.monotonic() + timeout, self.roster.models.get(name)
         if model and model.failure and not model.restoring and time.monotonic() > model.failed_at + RESTORE_RETRY:
-            self.roster.in_background(self._restore(self._afresh(model)))
+            self._restore_again(model)
         while self.roster.models[name].restoring if name in self.roster.models else name in self.expected:
             self._asked_for.add(name)
             try:
@@ -157,11 +159,18 @@ class Lifecycle:
     def _new(self, record: Record, *, restoring: bool = False) -> Model:
         return Model(record, BuildProgress(self._metrics, self.roster.changed), restoring=restoring)
 
-    def _afresh(self, failed: Model) -> Model:
-        model = self.roster.models[failed.name] = self._new(failed.record, restoring=True)
-        if failed.task:
-            failed.task.cancel()
-        return model
+    def _restore_again(self, old: Model) -> None:
+        """From the user's stored files, as after a start. Requests wait meanwhile."""
+        model = self.roster.models[old.name] = self._new(old.record, restoring=True)
+
+        async def clear_and_restore() -> None:
+            async with self.roster.switching(old.name):
+                await self._stop_task(old)
+                if self.roster.holds(model):
+                    await self.placement.drop(old.name)
+            await self._restore(model)
+
+        self.roster.in_background(clear_and_restore())
 
     async def _restore(self, model: Model) -> None:
         try:

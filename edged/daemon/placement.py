@@ -6,7 +6,7 @@ import asyncio
 import contextlib
 from collections.abc import Callable
 
-from edged.control import SLOTS, Counts, Drop, Fault, Handover, Missed, RunnerLimits, Serve, Start, Tally
+from edged.control import SLOTS, Drop, Handover, News, RunnerLimits, Serve, Start, Tally
 from edged.daemon.governor import Governor
 from edged.daemon.runners import Exit, RunnerGone, RunnerHandle
 from edged.daemon.spawn import Spawned, spawn_runner
@@ -21,7 +21,7 @@ class Placement:
         self,
         governor: Governor,
         first: Spawned,
-        on_notice: Callable[[Counts | Missed | Fault], None],
+        on_notice: Callable[[News], None],
         on_exit: Callable[[dict[str, int], Exit], None],
     ) -> None:
         self._governor = governor

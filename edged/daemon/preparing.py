@@ -69,10 +69,9 @@ class Preparer:
     async def prepare(self, record: Record) -> PreparedModel:
         key = model_key(record)
         entry = await asyncio.to_thread(self._store.cache.find, key)
-        if not isinstance(entry, Entry):
-            entry = await self._run_job(record, key)
-        facts = msgspec.json.decode((entry.folder / _DESCRIPTION).read_bytes(), type=Prepared)
-        return PreparedModel(entry.folder, facts)
+        if isinstance(entry, Entry) and (facts := entry.described(_DESCRIPTION, Prepared)):
+            return PreparedModel(entry.folder, facts)
+        return await self._run_job(record, key)
 
     async def first_provider(self, model: PreparedModel, passed_over: dict[str, str]) -> tuple[str, Verdict]:
         """The first of the chain that works and agrees with the reference. Adds why others do not to `passed_over`."""
@@ -109,7 +108,7 @@ class Preparer:
                 await asyncio.to_thread(self._store.notes.write, topic, verdict)
         return verdict
 
-    async def _run_job(self, record: Record, key: Key) -> Entry:
+    async def _run_job(self, record: Record, key: Key) -> PreparedModel:
         paths = {digest: await asyncio.to_thread(self._store.blobs.checked, digest) for digest in record.blobs}
         self._governor.check_room(
             sum(paths[digest].stat().st_size for digest in {record.model, *record.external.values()})
@@ -128,9 +127,10 @@ class Preparer:
                 runtime=self._governor.runtime,
             )
             facts = await self._governor.run_now("preparing the model", task, Prepared)
-            return await asyncio.to_thread(
+            entry = await asyncio.to_thread(
                 self._store.cache.commit, key, folder, {_DESCRIPTION: msgspec.json.encode(facts)}
             )
+        return PreparedModel(entry.folder, facts)
 
 
 def graph_limits(governor: Governor) -> GraphLimits:

@@ -14,12 +14,11 @@ import msgspec
 
 from edged.control import (
     Command,
-    Counts,
     Drop,
     Fault,
     Handover,
     Hello,
-    Missed,
+    News,
     Notice,
     Reply,
     RunnerLimits,
@@ -65,7 +64,7 @@ class RunnerHandle:
         self,
         spawned: Spawned,
         start: Start,
-        on_notice: Callable[[Counts | Missed | Fault], None],
+        on_notice: Callable[[News], None],
         on_exit: Callable[[RunnerHandle, Exit], None],
     ) -> None:
         self.pid = spawned.process.pid

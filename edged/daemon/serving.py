@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from edged.control import Counts, Fault, Missed
+from edged.control import Counts, Lost, Missed, News
 from edged.daemon import blame
 from edged.daemon.governor import Governor
 from edged.daemon.metrics import Metrics
@@ -21,6 +21,7 @@ from edged.daemon.roster import Roster
 from edged.daemon.runners import Exit, RunnerGone
 from edged.daemon.spawn import Spawned
 from edged.errors import EdgedError, OutOfMemory, StoreError
+from edged.store.cache import are_intact
 from edged.store.layout import Store
 
 log = logging.getLogger(__name__)
@@ -36,10 +37,12 @@ class Serving:
         metrics: Metrics,
         first_runner: Spawned,
         on_miss: Callable[[Model, Missed], None],
+        on_loss: Callable[[Model], None],
     ) -> None:
         self.placement = Placement(governor, first_runner, self._noticed, self._runner_exited)
         self._roster, self._store, self._governor = roster, store, governor
-        self._preparer, self._metrics, self._on_miss = preparer, metrics, on_miss
+        self._preparer, self._metrics = preparer, metrics
+        self._on_miss, self._on_loss = on_miss, on_loss
 
     async def choose_provider(self, model: Model) -> None:
         assert model.prepared is not None
@@ -95,16 +98,18 @@ class Serving:
         model.serving, model.restoring, model.failure, model.failed_at = None, False, str(error), time.monotonic()
         self._roster.changed()
 
-    def _noticed(self, notice: Counts | Missed | Fault) -> None:
+    def _noticed(self, notice: News) -> None:
         models = self._roster.models
         if isinstance(notice, Counts):
             for name in notice.models.keys() & models.keys():
                 self._metrics.of(name).add(notice.models[name])
                 models[name].resident = notice.models[name].resident
-        elif (model := models.get(notice.name)) and model.serving and model.serving.plan:
-            if isinstance(notice, Missed):
+        elif (model := models.get(notice.name)) and model.serving:
+            if isinstance(notice, Lost):
+                self._on_loss(model)
+            elif isinstance(notice, Missed):
                 self._on_miss(model, notice)
-            elif not model.demotion:
+            elif model.serving.plan and not model.demotion:
                 self._count_plan_fault(model, notice.message)
                 if model.demotion:
                     self._roster.in_background(self.refresh(model))
@@ -124,7 +129,11 @@ class Serving:
 
     async def _recover(self, models: list[Model]) -> None:
         for model in models:
-            await self.refresh(model)
+            files = [model.prepared.model_file] if model.prepared else []
+            if await asyncio.to_thread(are_intact, files + (model.compiled.plan.files if model.compiled else [])):
+                await self.refresh(model)
+            elif self._roster.holds(model):
+                self._on_loss(model)
 
     def _suspect(self, model: Model, detail: str, *, alone: bool) -> None:
         if not alone:

@@ -8,12 +8,14 @@ import shutil
 import uuid
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
-from typing import Literal
+from typing import Literal, TypeVar
 
 import msgspec
 from msgspec import Struct
 
-from edged.store.durable import PARTIAL, explained, file_digest, publish, sync, text_digest, write_file
+from edged.store.durable import PARTIAL, explained, file_digest, publish, read_json, sync, text_digest, write_file
+
+T = TypeVar("T")
 
 MANIFEST = "manifest.json"
 
@@ -43,6 +45,10 @@ class Entry(Struct, frozen=True):
     @property
     def digest(self) -> str:
         return self.folder.name
+
+    def described(self, file: str, kind: type[T]) -> T | None:
+        """None where the entry has gone, or another release wrote the file in another form."""
+        return read_json(self.folder / file, kind)
 
 
 class Miss(Struct, frozen=True):
@@ -111,6 +117,12 @@ class Cache:
         return victims
 
 
+def are_intact(files: Iterable[str]) -> bool:
+    """Checksums the entries that hold these files."""
+    folders = {Path(file).parent for file in files}
+    return all(isinstance(Cache(folder.parent).check(folder.name), Entry) for folder in folders)
+
+
 def least_recently_used(entries: list[Entry], max_size: int, in_use: Collection[str]) -> list[Entry]:
     """The entries to drop in order to get down to `max_size`, as far as those in use allow."""
     excess = sum(entry.manifest.size for entry in entries) - max_size
@@ -142,11 +154,11 @@ def explain_miss(key: Key, cached: Iterable[Key]) -> Miss:
 
 
 def _read(folder: Path) -> Entry | None:
-    try:
-        manifest = msgspec.json.decode((folder / MANIFEST).read_bytes(), type=Manifest)
-        return Entry(folder, manifest, folder.stat().st_mtime) if manifest.key.digest == folder.name else None
-    except (OSError, ValueError, msgspec.DecodeError):
-        return None
+    manifest = read_json(folder / MANIFEST, Manifest)
+    with contextlib.suppress(OSError):
+        if manifest and manifest.key.digest == folder.name:
+            return Entry(folder, manifest, folder.stat().st_mtime)
+    return None
 
 
 def _damage(entry: Entry) -> str | None:

@@ -8,8 +8,13 @@ import os
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TypeVar
+
+import msgspec
 
 from edged.errors import StoreError
+
+T = TypeVar("T")
 
 PARTIAL = ".partial"
 
@@ -52,6 +57,14 @@ def write_file(path: Path, data: bytes) -> None:
             publish(partial, path)
         finally:
             partial.unlink(missing_ok=True)
+
+
+def read_json(path: Path, kind: type[T]) -> T | None:
+    """None where the file is missing, unreadable or of another form."""
+    try:
+        return msgspec.json.decode(path.read_bytes(), type=kind)
+    except (OSError, ValueError, msgspec.DecodeError):
+        return None
 
 
 def remove_file(path: Path) -> None:

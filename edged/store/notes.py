@@ -7,7 +7,7 @@ from typing import TypeVar
 
 import msgspec
 
-from edged.store.durable import remove_file, text_digest, write_file
+from edged.store.durable import read_json, remove_file, text_digest, write_file
 
 T = TypeVar("T")
 
@@ -17,10 +17,7 @@ class Notes:
         self.folder = folder
 
     def read(self, topic: str, kind: type[T]) -> T | None:
-        try:
-            return msgspec.json.decode(self._path(topic).read_bytes(), type=kind)
-        except (OSError, ValueError, msgspec.DecodeError):
-            return None
+        return read_json(self._path(topic), kind)
 
     def write(self, topic: str, value: object) -> None:
         write_file(self._path(topic), msgspec.json.encode(value))

@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from edged.errors import InvalidRequest
 from edged.plan import LoadOptions, Shape
-from edged.store.durable import remove_file, text_digest, write_file
+from edged.store.durable import read_json, remove_file, text_digest, write_file
 
 LONGEST_NAME = 128
 
@@ -49,9 +49,9 @@ class Registry:
         """The records, oldest first, and the files that cannot be read as one."""
         records, damaged = [], []
         for path in sorted(self.folder.glob("*.json"), key=lambda path: path.stat().st_mtime):
-            try:
-                records.append(msgspec.json.decode(path.read_bytes(), type=Record))
-            except (OSError, ValueError, msgspec.DecodeError):
+            if record := read_json(path, Record):
+                records.append(record)
+            else:
                 damaged.append(path)
         return records, damaged
 

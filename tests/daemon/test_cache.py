@@ -14,7 +14,7 @@ from edged.errors import StoreError
 from tests.support.daemon import Daemon, wait_until
 from tests.support.graphs import parse, save, seeded
 from tests.support.sabotage import EVER
-from tests.support.workload import Traffic, factor_of, scaler
+from tests.support.workload import Traffic, X, factor_of, scaler
 
 
 def engine_of(status):
@@ -36,6 +36,20 @@ def test_whatever_the_cache_loses_is_made_again_and_counted(daemon, tmp_path):
     daemon.stop()
     shutil.rmtree(daemon.state / "cache")
     assert factor_of(daemon.start().client, "times2") == 2
+
+
+@pytest.mark.parametrize("occasion", ["its runner dies", "it was idle"])
+def test_weights_damaged_while_a_model_is_loaded_are_not_opened_again(plain, tmp_path, occasion):
+    model = parse("(float[1,4] x) => (float[1,512] y) { y = MatMul(x, w) }", w=seeded(4, 512))
+    plain.client.load(save(model, tmp_path / "m.onnx"), idle_unload=0.01 if occasion == "it was idle" else None)
+    expected = plain.client.infer("m", {"x": X})["y"]
+    if occasion == "it was idle":
+        plain.wait_for("m", lambda status: status["state"] == "idle")
+    (weights,) = plain.state.glob("cache/*/model.onnx.data")
+    weights.write_bytes(bytes(weights.stat().st_size))
+    if occasion == "its runner dies":
+        plain.runners()[0].kill()
+    np.testing.assert_array_equal(plain.client.infer("m", {"x": X})["y"], expected)
 
 
 def test_a_changed_toolchain_rebuilds_while_the_fallback_serves(daemon, tmp_path):
