@@ -178,6 +178,6 @@ def _traffic(traffic: Status) -> Fact:
     words = f"{counted(traffic['requests'], 'request')}, {counted(traffic['errors'], 'error')}"
     if answered := traffic["requests"] - traffic["errors"]:
         words += f", {time_text(traffic['seconds'] / answered)} on average"
-    if fallbacks := ", ".join(f"{count} {why}" for why, count in traffic["fallbacks"].items()):
+    if fallbacks := ", ".join(f"{count} ({why.replace('_', ' ')})" for why, count in traffic["fallbacks"].items()):
         words += f"; on the fallback: {fallbacks}"
     return Fact("Traffic", words)

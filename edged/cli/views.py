@@ -65,11 +65,10 @@ def show_models(models: list[Status]) -> None:
             share_text(model["plan"]["tensorrt_work_share"]) if model["plan"] else "-",
             text(build_in_brief(model["build"]), BAD if model["build"]["state"] == "failed" else ""),
             text("yes") if model["verified"] == "yes" else text("no", NOTABLE),
-            str(model["traffic"]["requests"]),
         ]
         for model in models
     ]
-    show(table(("NAME*", "STATE", "BACKEND", ">IN ENGINES", "BUILD", "VERIFIED", ">REQUESTS"), rows))
+    show(table(("NAME*", "STATE", "BACKEND", ">IN ENGINES", "BUILD", "VERIFIED"), rows))
 
 
 def show_cache(items: list[Status]) -> None:

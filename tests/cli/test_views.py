@@ -92,7 +92,7 @@ def test_a_status_tells_all_that_an_operator_needs(shown):
         " Build done: 1 engine built, 2 from the cache (75 s, peak memory 412 MiB)\n"
         " Cache missed: the GPU changed\n"
         " Verified not yet: every output is empty; give real inputs with --sample\n"
-        " Traffic 5 requests, 1 error, 2.5 ms on average; on the fallback: 4 no_gpu\n"
+        " Traffic 5 requests, 1 error, 2.5 ms on average; on the fallback: 4 (no gpu)\n"
         " Warning requests are not batched\n"
     )
 
@@ -116,9 +116,9 @@ def test_models_and_cache_entries_take_a_row_each_however_long(shown):
     name = "long-" * 50
     models = [status(name=name, plan=plan_of(SEGMENTS)), status(build=BuildStatus(state="running", fraction=0.4))]
     assert shown(views.show_models, models).splitlines() == [
-        "NAME STATE BACKEND IN ENGINES BUILD VERIFIED REQUESTS",
-        f"{name} ready cpu 99% queued yes 0",
-        "m ready cpu - running 40% yes 0",
+        "NAME STATE BACKEND IN ENGINES BUILD VERIFIED",
+        f"{name} ready cpu 99% queued yes",
+        "m ready cpu - running 40% yes",
     ]
     item = CacheItem(key="ab" * 32, kind="engine", size_bytes=3 << 20, last_used=time.time() - 3 * 86400, used_by=["m"])
     assert shown(views.show_cache, as_json([item])).splitlines()[1:] == ["abababababab engine 3.0 MiB 3 days ago m"]
