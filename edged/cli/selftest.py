@@ -35,7 +35,7 @@ class Outcome(Struct):
 @click.command()
 @json_option
 def selftest(as_json: bool) -> int:
-    """Prove on this GPU that engines build, answer rightly and are kept within their memory.
+    """Prove on this GPU that engines build and answer rightly.
 
     It uses daemons and a cache of its own, and takes some minutes. The exit status is 1 if a check fails or
     there is no GPU.

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-import json
+import copy
+import functools
+import re
 import tempfile
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,7 +18,11 @@ from edged.runtime.providers import CPU, CUDA, short_name
 from edged.runtime.session import Session
 from edged.tensorfile import Array
 
-_KERNEL_EVENT = "_kernel_time"
+# A profile is not read as JSON, since older versions do not escape the names of nodes.
+_EVENT_FIELDS = [
+    re.compile(rf'"{key}" *: *"{value}"', re.DOTALL)
+    for key, value in (("name", "(.*)_kernel_time"), ("provider", r"(\w+)"), ("op_name", r"(\w+)"))
+]
 _COPIES = ("MemcpyToHost", "MemcpyFromHost")
 
 
@@ -38,26 +44,24 @@ def placement(model_file: str | Path, provider: str, options: RuntimeOptions, in
         session = Session(model_file, provider, options, profile_into=Path(folder))
         try:
             session.run(inputs, [output.name for output in session.inner.get_outputs()])
-            # Older versions write node names into this file without escaping them.
             text = Path(session.inner.end_profiling()).read_text(errors="replace")
         finally:
             session.close()
-    ran = {
-        event["name"].removesuffix(_KERNEL_EVENT): short_name(event["args"]["provider"]) == session.name
-        for event in map(_event, text.splitlines())
-        if event.get("name", "").endswith(_KERNEL_EVENT) and event["args"]["op_name"] not in _COPIES
-    }
+    ran = {}
+    for event in text.split('{"cat"'):
+        name, provider_used, operator = (pattern.search(event) for pattern in _EVENT_FIELDS)
+        if name and provider_used and operator and operator[1] not in _COPIES:
+            ran[name[1].replace('\\"', '"')] = short_name(provider_used[1]) == session.name
     return Placement([node for node in ran if ran[node]], [node for node in ran if not ran[node]])
 
 
-def _event(line: str) -> Any:
-    try:
-        return json.loads(line.rstrip(","))
-    except ValueError:
-        return {}
-
-
 class _Fallback(Session):
+    def __init__(self, model_file: str | Path, provider: str, options: RuntimeOptions) -> None:
+        super().__init__(model_file, provider, options)
+        echoed = {port.name for port in self.inner.get_inputs()} & {port.name for port in self.inner.get_outputs()}
+        if echoed:
+            self._run = functools.partial(_copying, self._run, echoed)
+
     def bind(self, inputs: Mapping[str, Array], outputs: Mapping[str, Array]) -> BoundCall:
         return _Bound(self, inputs, outputs)
 
@@ -66,6 +70,13 @@ class _Fallback(Session):
         start = time.perf_counter()
         self.run(inputs, outputs)
         return [time.perf_counter() - start]
+
+
+def _copying(run: Any, echoed: set[str], outputs: Sequence[str], *rest: Any) -> list[Any]:
+    """onnxruntime 1.19 answers with a view of the input where an output is that input."""
+    return [
+        copy.copy(value) if name in echoed else value for name, value in zip(outputs, run(outputs, *rest), strict=True)
+    ]
 
 
 class _Bound:

@@ -52,7 +52,9 @@ def opened(device):
 
 def assert_answers(backend, rows=3):
     x = seeded(rows, 4, seed=rows)
-    np.testing.assert_allclose(backend.run({"x": x}, ["y"])[0], mixed_answer(x), rtol=1e-5, strict=True)
+    [y] = backend.run({"x": x}, ["y"])
+    assert (y.shape, y.dtype) == (x.shape, x.dtype)
+    np.testing.assert_allclose(y, mixed_answer(x), rtol=1e-5)
 
 
 @all_apis

@@ -1,6 +1,5 @@
 """onnxruntime's CUDA provider. It goes in beneath onnxruntime's Python layer, whose retreats to the CPU stay real."""
 
-import json
 from pathlib import Path
 
 import numpy as np
@@ -101,7 +100,7 @@ def _session_type(native, gpu):
             if self._on_cuda:
                 cpu_operators = gpu.device.controls.cpu_operators
                 lines = file.read_text().splitlines()
-                on_cpu = [any(_operator(line) == operator for operator in cpu_operators) for line in lines]
+                on_cpu = [any(f'"op_name" : "{operator}"' in line for operator in cpu_operators) for line in lines]
                 moved = [line if stays else line.replace(CPU, CUDA) for line, stays in zip(lines, on_cpu, strict=True)]
                 file.write_text("\n".join(moved))
             return str(file)
@@ -117,10 +116,6 @@ def _count_nodes(content):
     import onnx
 
     return len(onnx.ModelProto.FromString(content).graph.node)
-
-
-def _operator(line):
-    return json.loads(line.rstrip(","))["args"].get("op_name") if line.startswith("{") else None
 
 
 class IOBinding:
