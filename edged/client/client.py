@@ -140,8 +140,11 @@ class Client:
             link = self._idle[name].pop()
         except (KeyError, IndexError):
             link = Link(self._transport, name)
+        if timeout is None:
+            timeout = self._timeout
         try:
-            link.put(_arrays(inputs), outputs, self._timeout if timeout is None else timeout)
+            if not link.put_again(inputs, outputs, timeout):
+                link.put(_arrays(inputs), outputs, timeout)
             link.run()
         except Busy:
             # Connecting anew for each retry would add to the overload.

@@ -43,14 +43,8 @@ class Link:
         timeout: float | None,
         time_segments: bool = False,
     ) -> None:
-        """Copies inputs into the shared memory. A request of the same form as the last needs no new description."""
+        """Copies inputs into the shared memory, and describes the request."""
         wanted = None if outputs is None else list(outputs)
-        form = [(name, array.dtype, array.shape) for name, array in inputs.items()], wanted, timeout, time_segments
-        if form == self._form:
-            views = self.inputs
-            for name, array in inputs.items():
-                views[name][...] = array
-            return
         if isinstance(outputs, str) or not all(isinstance(name, str) for name in (*inputs, *(wanted or ()))):
             raise InvalidRequest("inputs are keyed by name, and outputs are a list of names")
         if timeout is not None and not 0 < timeout < _LONGEST_TIMEOUT:
@@ -61,12 +55,27 @@ class Link:
         layout.write(memory)
         self._channel.describe(Run(layout.tensors, wanted, timeout=timeout, time_segments=time_segments))
         self.inputs = {tensor.name: value_of(tensor, memory) for tensor in layout.tensors if is_view(tensor)}
-        if len(self.inputs) == len(inputs):
-            self._form = form
+        if len(self.inputs) == len(inputs) and not time_segments:
+            self._form = wanted, timeout
         if timeout != self._timeout:
             self._timeout = timeout
             if self._channel.sock:
                 set_timeout(self._channel.sock, socket.SO_RCVTIMEO, timeout)
+
+    def put_again(self, inputs: Mapping[str, Any], outputs: Sequence[str] | None, timeout: float | None) -> bool:
+        """Does the work of `put` quickly, if nothing but the values differs from the last."""
+        views = self.inputs
+        try:
+            if self._form != (None if outputs is None else list(outputs), timeout) or len(inputs) != len(views):
+                return False
+            for name, view in views.items():
+                array = inputs[name]
+                if array.shape != view.shape or array.dtype != view.dtype:
+                    return False
+                view[...] = array
+        except (AttributeError, LookupError, TypeError):
+            return False
+        return True
 
     def run(self) -> None:
         try:

@@ -18,28 +18,23 @@ from edged.text import shape_text
 Array = np.ndarray[Any, Any]
 STRING = "string"
 
-_NUMERIC = {name: np.dtype(name) for name in ("bool", "float16", "float32", "float64")}
-_NUMERIC |= {f"{sign}int{bits}": np.dtype(f"{sign}int{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64)}
-_NAMES = {dtype: name for name, dtype in _NUMERIC.items()}
+_TYPES = {name: np.dtype(name) for name in ("bool", "float16", "float32", "float64")}
+_TYPES |= {f"{sign}int{bits}": np.dtype(f"{sign}int{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64)}
+_TYPES[STRING] = np.dtype(object)
+_NAMES = {dtype: name for name, dtype in _TYPES.items()}
+_JSON_KINDS: dict[str, set[type]] = {"O": {str}, "b": {bool, int}}
 _LENGTH = struct.Struct("<I")
 
 
 def numpy_type(name: str) -> np.dtype[Any]:
-    if name in _NUMERIC:
-        return _NUMERIC[name]
-    if name == STRING:
-        return np.dtype(object)
-    import ml_dtypes  # bfloat16 and the 8-bit floats, which few models use
-
-    found = getattr(ml_dtypes, name, None)
-    if not (isinstance(found, type) and issubclass(found, np.generic)):
-        raise InvalidRequest(f"{name!r} is no tensor type; expected one of {', '.join(_NUMERIC)} or {STRING}")
-    return np.dtype(found)
+    if name not in _TYPES:
+        raise InvalidRequest(f"{name!r} is no tensor type; expected one of {', '.join(_TYPES)}")
+    return _TYPES[name]
 
 
 def type_name(array: Array) -> str:
     # numpy works out `name` in Python, anew each time.
-    return _NAMES.get(array.dtype) or (STRING if array.dtype.kind in "OSUT" else str(array.dtype.name))
+    return _NAMES.get(array.dtype) or (STRING if array.dtype.kind in "SUT" else str(array.dtype.name))
 
 
 class Layout:
@@ -62,8 +57,8 @@ class Layout:
         dtype = type_name(value)
         if inline:
             return Tensor(name, dtype, value.shape, data=msgspec.Raw(msgspec.json.encode(value.ravel().tolist())))
-        if value.dtype.kind in "cmM" or value.dtype.type is np.void:
-            raise InvalidRequest(f"{name!r} is {value.dtype}; expected real numbers, booleans or strings")
+        if dtype not in _TYPES:
+            raise InvalidRequest(f"{name!r} is {value.dtype}; expected one of {', '.join(_TYPES)}")
         stored = np.frombuffer(_pack_strings(name, value), np.uint8) if dtype == STRING else value
         offset = aligned(self.size)
         self._pieces.append((offset, stored))
@@ -98,11 +93,13 @@ def value_of(tensor: Tensor, memory: memoryview | None) -> Any:
 
 def from_json(name: str, values: Any, dtype: np.dtype[Any]) -> Array:
     """Converts nested lists, and refuses whatever the conversion would change beyond rounding a float."""
-    allowed = {"O": {str}, "b": {bool, int}}.get(dtype.kind, {int, float})
+    allowed = _JSON_KINDS.get(dtype.kind, {int, float})
     try:
         given = np.array(values, dtype=object)
         if not set(map(type, given.ravel())) <= allowed:
-            raise ValueError("it holds values of another kind, or rows of unequal length")
+            odd = next(item for item in given.ravel() if type(item) not in allowed)
+            shown = "null" if odd is None else repr(odd)[:40]
+            raise ValueError("it holds rows of unequal length" if isinstance(odd, list) else f"it holds {shown}")
         with np.errstate(over="raise"):
             array = given.astype(dtype)
         if dtype.kind in "biu" and not (array.astype(object) == given).all():

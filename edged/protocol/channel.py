@@ -6,15 +6,13 @@ import socket
 
 import msgspec
 
-from edged.errors import error_from
+from edged.errors import EdgedError, error_from
 from edged.protocol import frames
-from edged.protocol.frames import RESULT, RUN, Error, Result, Run
+from edged.protocol.frames import HEADER_READ, REPEAT, RESULT, RUN, UNCHANGED, Ancillary, Error, Result, Run
 from edged.protocol.memory import SharedMemory, attach
 
 # How often a request is sent again when its connection is lost. Inference has no side effects.
 RECONNECTIONS = 10
-
-_REPEAT = frames.frame(RUN)
 
 
 class Channel:
@@ -25,7 +23,7 @@ class Channel:
         self.outputs: memoryview | None = None
         self._inputs: SharedMemory | None = None
         self._result = Result([], "", "")
-        self._request = self._next = _REPEAT
+        self._request = self._next = REPEAT
         self._descriptor: int | None = None
 
     def connect(self, sock: socket.socket) -> None:
@@ -51,25 +49,41 @@ class Channel:
         if sock is None:
             raise ConnectionResetError("not connected")
         try:
-            try:  # noqa: SIM105, as contextlib.suppress would cost a microsecond
-                frames.send(sock, self._next, self._descriptor)
-            except BrokenPipeError:
-                pass  # The runner may have said why before it stopped reading.
-            kind, body, descriptor = frames.receive(sock)
-            if descriptor is not None:
-                self.outputs = attach(descriptor)
-        except BaseException:
-            # Even after Ctrl-C, a late answer must not be taken for that of the next request.
-            self.disconnect()
+            frames.send(sock, self._next, self._descriptor)
+            start, ancillary, _, _ = sock.recvmsg(*HEADER_READ)
+            if start == UNCHANGED and self._next is REPEAT and self._descriptor is None and not ancillary:
+                return self._result
+            kind, length = self._take_header(sock, start, ancillary)
+            return self._take_body(kind, frames.read_exactly(sock, length))
+        except BaseException as error:
+            self._recover(error)
             raise
+
+    def _take_header(self, sock: socket.socket, start: bytes, ancillary: Ancillary) -> tuple[int, int]:
+        kind, length, descriptor = frames.finish_header(sock, start, ancillary)
+        if descriptor is not None:
+            try:
+                self.outputs = attach(descriptor)
+            except EdgedError:
+                self.disconnect()
+                raise
+        return kind, length
+
+    def _take_body(self, kind: int, body: bytes) -> Result:
         if kind != RESULT:
             error = frames.decode(body, Error, "the daemon's answer")
-            self._start_over()
             raise error_from(error.code, error.message)
-        self._next, self._descriptor = _REPEAT, None
         if body:
             self._result = frames.decode(body, Result, "the daemon's answer")
+        self._next, self._descriptor = REPEAT, None
         return self._result
+
+    def _recover(self, error: BaseException) -> None:
+        if isinstance(error, EdgedError):
+            self._start_over()
+        else:
+            # Even after Ctrl-C, a late answer must not be taken for that of the next request.
+            self.disconnect()
 
     def disconnect(self) -> None:
         if self.sock is not None:

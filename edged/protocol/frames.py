@@ -25,11 +25,12 @@ MOST_JSON = 32 << 20
 # Left out of a frame only if it is this very object.
 NO_DATA = Raw()
 
-_FD_SPACE = socket.CMSG_SPACE(4)
-_CLOSE_ON_EXEC = int(socket.MSG_CMSG_CLOEXEC)
+# The same request again, and the same result again.
+REPEAT, UNCHANGED = HEADER.pack(RUN, 0), HEADER.pack(RESULT, 0)
+HEADER_READ = (HEADER.size, socket.CMSG_SPACE(4), int(socket.MSG_CMSG_CLOEXEC))
 _NO_SIGNAL = int(socket.MSG_NOSIGNAL)
-_HEADER_SIZE = HEADER.size
 
+Ancillary = list[tuple[int, int, Any]]
 Count = Annotated[int, Meta(ge=0, le=1 << 48)]
 
 
@@ -72,7 +73,7 @@ def aligned(offset: int) -> int:
     return offset + -offset % ALIGNMENT
 
 
-def frame(kind: int, body: bytes = b"") -> bytes:
+def frame(kind: int, body: bytes) -> bytes:
     return HEADER.pack(kind, len(body)) + body
 
 
@@ -102,23 +103,19 @@ def send(sock: socket.socket, data: bytes, descriptor: int | None = None) -> Non
         sock.sendall(data, _NO_SIGNAL)
 
 
-def receive(sock: socket.socket, limit: int | None = None) -> tuple[int, bytes, int | None]:
-    """The kind, body and descriptor of the next frame. Raises ConnectionError once the peer has gone."""
-    header, ancillary, _, _ = sock.recvmsg(_HEADER_SIZE, _FD_SPACE, _CLOSE_ON_EXEC)
-    descriptor = _first_descriptor(ancillary) if ancillary else None
+def finish_header(sock: socket.socket, start: bytes, ancillary: Ancillary) -> tuple[int, int, int | None]:
+    """Takes what `sock.recvmsg(*HEADER_READ)` gave, and returns the frame's kind, length and descriptor.
+
+    Callers make that call themselves, so that a bare header costs them one comparison and no more.
+    """
+    descriptor = _first_descriptor(ancillary)
     try:
-        if len(header) < _HEADER_SIZE:
-            header += read_exactly(sock, _HEADER_SIZE - len(header))
-        kind, length = HEADER.unpack(header)
-        if not length:
-            return kind, b"", descriptor
-        if limit is not None:
-            check_json_size(length, limit)
-        return kind, read_exactly(sock, length), descriptor
+        kind, length = HEADER.unpack(start + read_exactly(sock, HEADER.size - len(start)))
     except BaseException:
         if descriptor is not None:
             os.close(descriptor)
         raise
+    return kind, length, descriptor
 
 
 def read_exactly(sock: socket.socket, count: int) -> bytes:
@@ -139,7 +136,7 @@ def set_timeout(sock: socket.socket, option: int, seconds: float | None) -> None
     sock.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", *divmod(microseconds, 1_000_000)))
 
 
-def _first_descriptor(ancillary: list[tuple[int, int, Any]]) -> int | None:
+def _first_descriptor(ancillary: Ancillary) -> int | None:
     descriptors = [
         descriptor
         for _, kind, data in ancillary

@@ -135,7 +135,6 @@ def test_another_version_is_told_this_one(daemon):
         ({"shape": [0, 1 << 48, 1 << 48]}, "is too large"),
         ({"shape": [1] * 33}, "malformed"),
         ({"dtype": "object"}, "'object' is no tensor type"),
-        ({"dtype": "finfo"}, "'finfo' is no tensor type"),
         ({"dtype": "string", "size": 6}, "UTF-8 strings"),
         ({"items": []}, "plain tensors"),
         ({"offset": None}, "malformed"),

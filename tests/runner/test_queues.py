@@ -147,10 +147,6 @@ def test_an_idle_model_leaves_memory_and_returns_on_demand(daemon):
     model = parse("(int64[1] row) => (float[1,4096] y) { y = Gather(w, row) }", w=weights)
     load(daemon, "idle", model, idle_unload=0.3)
 
-    def is_idle():
-        daemon.metric("edged_requests_total")  # A scrape asks the runner.
-        return daemon.status("idle")["state"] == "idle"
-
     with daemon.client.bind("idle") as call:
         for first in (0, 1024):
             for row in range(first, first + 1024):
@@ -158,7 +154,7 @@ def test_an_idle_model_leaves_memory_and_returns_on_demand(daemon):
                 call.run()
                 assert (call.outputs["y"] == weights[row]).all()
             resident = runner.memory_info().rss
-            wait_until(is_idle, "the model to leave memory")
+            daemon.wait_for("idle", lambda status: status["state"] == "idle")
             assert runner.memory_info().rss < resident - weights.nbytes / 3
     assert daemon.status("idle")["ready"]
     assert_same(daemon.client.infer("idle", {"row": [5]})["y"], weights[[5]])

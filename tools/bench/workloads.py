@@ -10,6 +10,7 @@ from __future__ import annotations
 import json
 import sys
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
@@ -33,6 +34,7 @@ def write(folder: Path, name: str) -> None:
     else:
         model.symlink_to(model_file("minilm" if name in TOKENS else name))
     session, random = open_session(model), np.random.default_rng(0)
+    inputs: dict[str, Any]
     if name in TOKENS:
         ids = random.integers(1000, 20000, (1, TOKENS[name]))
         inputs = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}

@@ -13,7 +13,7 @@ from edged.status import ModelStatus
 
 VERSION = "1"
 PLATFORM = "onnx_onnxv1"
-DTYPES = {"BOOL": "bool", "FP16": "float16", "FP32": "float32", "FP64": "float64", "BF16": "bfloat16"}
+DTYPES = {"BOOL": "bool", "FP16": "float16", "FP32": "float32", "FP64": "float64"}
 DTYPES |= {f"{sign}INT{bits}": f"{sign}int{bits}".lower() for sign in ("", "U") for bits in (8, 16, 32, 64)}
 DTYPES["BYTES"] = "string"
 _DATATYPES = {dtype: datatype for datatype, dtype in DTYPES.items()}
@@ -51,7 +51,7 @@ class Request(Struct):
 
 def to_run(request: Request, all_outputs: list[str]) -> Run:
     """Binary inputs get their places in shared memory, in the order in which they follow the JSON."""
-    for parameters in [tensor.parameters for tensor in (*request.inputs, *request.outputs)]:
+    for parameters in [each.parameters for each in request.inputs] + [each.parameters for each in request.outputs]:
         if parameters.classification or parameters.shared_memory_region:
             raise InvalidRequest("the classification and shared-memory extensions are not supported")
     tensors, end = [], 0

@@ -6,48 +6,77 @@ import asyncio
 import contextlib
 import socket
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 
 from edged.daemon.lifecycle import Lifecycle
 from edged.errors import DeadlineExceeded, Unreachable
+from edged.protocol import frames
 from edged.protocol.channel import RECONNECTIONS, Channel
-from edged.protocol.frames import Result
+from edged.protocol.frames import HEADER, HEADER_READ, Result
 
 # Seconds after which an unused channel gives its memory back.
 _LINGER = 10.0
 
 
+class LoopChannel(Channel):
+    """For a socket that does not block. A header always passes in one piece, as nothing else is on its way."""
+
+    async def exchange_in_loop(self) -> Result:
+        loop, sock = asyncio.get_running_loop(), self.sock
+        assert sock is not None
+        try:
+            with contextlib.suppress(BrokenPipeError):  # The runner may have said why before it stopped reading.
+                frames.send(sock, self._next[: HEADER.size], self._descriptor)
+                if len(self._next) > HEADER.size:
+                    await loop.sock_sendall(sock, memoryview(self._next)[HEADER.size :])
+            await _readable(sock)
+            kind, length = self._take_header(sock, *sock.recvmsg(*HEADER_READ)[:2])
+            pieces = []
+            while length:
+                pieces.append(await loop.sock_recv(sock, min(length, 1 << 20)))
+                length -= len(pieces[-1])
+                if not pieces[-1]:
+                    raise ConnectionResetError("the connection was closed")
+            return self._take_body(kind, b"".join(pieces))
+        except BaseException as error:
+            self._recover(error)
+            raise
+
+
+async def _readable(sock: socket.socket) -> None:
+    loop, ready = asyncio.get_running_loop(), asyncio.Event()
+    loop.add_reader(sock.fileno(), ready.set)
+    try:
+        await ready.wait()
+    finally:
+        loop.remove_reader(sock.fileno())
+
+
 class Relay:
     def __init__(self, lifecycle: Lifecycle) -> None:
         self._lifecycle = lifecycle
-        self._idle: dict[str, list[tuple[Channel, asyncio.TimerHandle]]] = {}
-        # As many threads as requests, which the listeners bound: a slow model must not hold up a fast one.
-        self._threads = ThreadPoolExecutor(1 << 20, "relay")
+        self._idle: dict[str, list[tuple[LoopChannel, asyncio.TimerHandle]]] = {}
 
     @contextlib.contextmanager
-    def channel(self, name: str) -> Iterator[Channel]:
-        channel = self._take(name, -1) if name in self._idle else Channel()
+    def channel(self, name: str) -> Iterator[LoopChannel]:
+        channel = self._take(name, -1) if name in self._idle else LoopChannel()
         try:
             yield channel
         except BaseException:
-            if channel.sock:
-                with contextlib.suppress(OSError):  # Wakes a thread that still waits on it.
-                    channel.sock.shutdown(socket.SHUT_RDWR)
             channel.close()
             raise
         timer = asyncio.get_running_loop().call_later(_LINGER, lambda: self._take(name, 0).close())
         self._idle.setdefault(name, []).append((channel, timer))
 
-    async def exchange(self, name: str, channel: Channel, timeout: float | None) -> Result:
+    async def exchange(self, name: str, channel: LoopChannel, timeout: float | None) -> Result:
         for _ in range(RECONNECTIONS):
             if channel.sock is None:
                 ours, theirs = socket.socketpair()
+                ours.setblocking(False)
                 channel.connect(ours)
                 with theirs:
                     await self._lifecycle.connect(name, theirs.fileno(), timeout, greet=False)
             try:
-                answer = asyncio.get_running_loop().run_in_executor(self._threads, channel.exchange)
-                return await asyncio.wait_for(answer, timeout)
+                return await asyncio.wait_for(channel.exchange_in_loop(), timeout)
             except asyncio.TimeoutError:
                 raise DeadlineExceeded(f"{name!r} did not answer within {timeout:g} s") from None
             except OSError:
@@ -55,7 +84,7 @@ class Relay:
                 await asyncio.sleep(0.05)
         raise Unreachable(f"the runner of {name!r} keeps going away")
 
-    def _take(self, name: str, index: int) -> Channel:
+    def _take(self, name: str, index: int) -> LoopChannel:
         channel, timer = self._idle[name].pop(index)
         timer.cancel()
         if not self._idle[name]:

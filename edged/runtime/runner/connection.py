@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import os
 import socket
 import time
 from typing import Any
@@ -14,7 +15,7 @@ from edged.errors import Busy, EdgedError, InvalidRequest, OutOfMemory, TooLarge
 from edged.plan import OTHER
 from edged.protocol import frames
 from edged.protocol.arrays import Layout, is_view, value_of
-from edged.protocol.frames import ERROR, RESULT, RUN, Error, Result, Run
+from edged.protocol.frames import ERROR, HEADER_READ, REPEAT, RESULT, RUN, UNCHANGED, Ancillary, Error, Result, Run
 from edged.protocol.memory import SharedMemory, attach
 from edged.runtime.runner.call import Call
 from edged.runtime.runner.route import Route
@@ -24,7 +25,6 @@ log = logging.getLogger(__name__)
 
 # A client that takes no answer for this many seconds is dropped.
 SEND_TIMEOUT = 30.0
-_UNCHANGED = frames.frame(RESULT)
 
 
 class Connection:
@@ -67,14 +67,16 @@ class Connection:
                 self._outputs.close()
 
     def _serve_one(self) -> None:
-        kind, body, descriptor = frames.receive(self.sock, self._host.limits.request_bytes)
+        start, ancillary, _, _ = self.sock.recvmsg(*HEADER_READ)
+        call = self._call if start == REPEAT and self._repeatable and not ancillary else None
+        if call is None:
+            frame = self._read_frame(start, ancillary)
         try:
-            call = self._call
-            if call is None or body or descriptor is not None or kind != RUN or not self._repeatable:
-                call = self._new_call(kind, body, descriptor)
+            if call is None:
+                call = self._new_call(*frame)
             values, route = self.model.answer(call)
             if values is None and route.reason == self._result.reason:
-                reply, descriptor = _UNCHANGED, None
+                reply, descriptor = UNCHANGED, None
             else:
                 reply, descriptor = self._reply(call, values, route)
         except ConnectionAbortedError:
@@ -85,6 +87,16 @@ class Connection:
                 self._forget_call()
             reply, descriptor = self._refusal(error), None
         frames.send(self.sock, reply, descriptor)
+
+    def _read_frame(self, start: bytes, ancillary: Ancillary) -> tuple[int, bytes, int | None]:
+        kind, length, descriptor = frames.finish_header(self.sock, start, ancillary)
+        try:
+            frames.check_json_size(length, self._host.limits.request_bytes)
+            return kind, frames.read_exactly(self.sock, length), descriptor
+        except BaseException:
+            if descriptor is not None:
+                os.close(descriptor)
+            raise
 
     def _new_call(self, kind: int, body: bytes, descriptor: int | None) -> Call:
         self._forget_call()
@@ -125,7 +137,7 @@ class Connection:
                 call.outputs = {tensor.name: value_of(tensor, self._outputs.view) for tensor in tensors}
         result = Result(tensors, route.name, route.reason, call.segment_seconds)
         if descriptor is None and result == self._result:
-            return _UNCHANGED, None
+            return UNCHANGED, None
         self._result = result
         return frames.frame(RESULT, msgspec.json.encode(result)), descriptor
 

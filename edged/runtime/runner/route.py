@@ -13,18 +13,22 @@ from edged.runtime.runner.call import Call
 class Route:
     """Used only during its model's turn."""
 
-    def __init__(self, name: str, opener: Callable[[], Backend], *, in_place: bool) -> None:
+    def __init__(
+        self, name: str, opener: Callable[[], Backend], check_files: Callable[[], None], *, in_place: bool
+    ) -> None:
         self.name = name
         self.reason = ""
         self.backend: Backend | None = None
         self.last_used = 0.0
         self.interrupted = False
-        self._opener = opener
+        self._opener, self._check_files = opener, check_files
         self._in_place = in_place
         self._bound: dict[Call, BoundCall] = {}
 
-    def open(self) -> Backend:
+    def open(self, *, just_checked: bool = False) -> Backend:
         if self.backend is None:
+            if not just_checked:
+                self._check_files()
             self.backend = self._opener()
         return self.backend
 

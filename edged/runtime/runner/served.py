@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from time import monotonic
 from typing import Any, NoReturn, Protocol
 
-from edged.control import Fault, Missed, Notice, RunnerLimits, Serve
+from edged.control import Fault, Lost, Missed, Notice, RunnerLimits, Serve
 from edged.errors import DeadlineExceeded, EdgedError, NotReady, OutOfMemory
 from edged.plan import RuntimeOptions
 from edged.runtime.backend import Backend, DeviceFault, OutOfProfile
@@ -201,12 +202,15 @@ class Served:
             assert plan is not None
             return open_plan(plan, order.provider, options)
 
-        fallback = Route(order.provider, open_whole, in_place=order.shapes_follow_inputs)
-        engines = Route("tensorrt", open_engines, in_place=order.shapes_follow_inputs) if plan else None
+        def route(name: str, opener: Callable[[], Backend], files: list[str]) -> Route:
+            return Route(name, opener, partial(self._check_files, files), in_place=order.shapes_follow_inputs)
+
+        fallback = route(order.provider, open_whole, [order.model_file])
+        engines = route("tensorrt", open_engines, plan.files) if plan else None
         first = engines or fallback
         self._host.busy[order.slot + 1] = 1
         try:
-            backend = first.open()
+            backend = first.open(just_checked=True)
             # On the CPU, the job that prepared the model has run it already.
             if order.smoke_inputs and first.name != "cpu":
                 backend.run(load_tensors(Path(order.smoke_inputs)), [spec.name for spec in order.signature.outputs])
@@ -219,6 +223,14 @@ class Served:
         first.last_used = monotonic()
         return_free_memory()
         return engines, fallback
+
+    def _check_files(self, files: list[str]) -> None:
+        """Ends the connection if any is damaged: the client then waits while the supervisor restores the model."""
+        from edged.store.cache import are_intact
+
+        if not are_intact(files):
+            self._host.notify(Lost(self._order.name))
+            raise ConnectionAbortedError("the model's files are damaged")
 
     def _explain(self) -> None:
         self.first_choice.reason = self._order.reason
