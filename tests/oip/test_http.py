@@ -4,6 +4,7 @@ import contextlib
 import http.client
 import json
 import random
+import select
 import socket
 import subprocess
 
@@ -16,7 +17,7 @@ from edged import __version__
 from tests.support.daemon import PATIENCE, free_port, wait_until
 from tests.support.fuzzing import damaged, mutants
 from tests.support.graphs import parse, seeded
-from tests.support.serving import NUMERIC, assert_same, extremes, mirror, relu, serving
+from tests.support.serving import NUMERIC, assert_same, extremes, load, mirror, relu, serving
 
 TYPES = [*NUMERIC, "string"]
 X = seeded(2, 4)
@@ -238,6 +239,27 @@ def test_stalled_requests_count_against_limits_connections_and_idle_ones_give_wa
         wait_until(stall_one_more, "a refusal", 30)
         assert daemon.http("POST", INFER, json.dumps(REQUEST))[0] == 200
     wait_until(lambda: status() == 200, "room", 30)
+
+
+def test_a_client_that_stops_reading_is_dropped_and_a_new_runner_is_found(start_daemon):
+    daemon = start_daemon({"providers": "[cpu]"})
+    load(daemon, "relu", relu())
+    assert daemon.http("POST", INFER, json.dumps(REQUEST))[0] == 200
+    daemon.runners()[0].kill()
+    assert daemon.http("POST", INFER, json.dumps(REQUEST))[0] == 200
+
+    daemon.config.write_text("runtime: {request_timeout: 2s}")
+    daemon.must("reload")
+    x = seeded(500_000, 4)
+    head = json.dumps(BINARY | {"inputs": [TENSOR | {"shape": x.shape, "parameters": {"binary_data_size": x.nbytes}}]})
+    with contextlib.closing(http.client.HTTPConnection("localhost")) as connection:
+        connection.sock = daemon.connect()
+        connection.request("POST", INFER, head.encode() + x.tobytes(), {LENGTH: str(len(head))})
+        hangup = select.poll()
+        hangup.register(connection.sock, select.POLLRDHUP)
+        assert hangup.poll(1000 * PATIENCE)
+        with pytest.raises(http.client.IncompleteRead):
+            connection.getresponse().read()
 
 
 def test_fuzzed_json_gets_an_answer_or_a_refusal(daemon):
