@@ -52,7 +52,7 @@ class Result(msgspec.Struct):
 def node_tests(words: Sequence[str]) -> list[TestCase]:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        cases = collect_testcases(None)  # type: ignore[arg-type]
+        cases = collect_testcases(None)
     chosen = [
         case
         for case in cases

@@ -62,12 +62,13 @@ def check_limits(graph: GraphProto, limits: GraphLimits) -> None:
 
 
 def too_many(limits: GraphLimits) -> TooLarge:
-    return TooLarge(f"the model has more than {limits.nodes:,} nodes, which is the limit")
+    return TooLarge(f"the model has more than {limits.nodes:,} nodes, which is the most that limits.nodes allows")
 
 
 def _names(model: ModelProto) -> Iterator[str]:
     """Those that carry meaning. A node's own name can just be replaced."""
-    yield from (each.domain for holder in (model, *model.functions) for each in holder.opset_import)
+    yield from (each.domain for each in model.opset_import)
+    yield from (each.domain for function in model.functions for each in function.opset_import)
     for top in (model.graph, *(GraphProto(node=function.node) for function in model.functions)):
         for graph in all_graphs(top):
             yield graph.name

@@ -56,7 +56,9 @@ def without_weights(data: mmap.mmap, location: str, nesting: int, skip_below: in
 
 
 def too_deep(nesting: int) -> TooLarge:
-    return TooLarge(f"the model nests bodies or functions more than {nesting} deep, which is the limit")
+    return TooLarge(
+        f"the model nests bodies or functions more than {nesting} deep, which is the most that limits.nesting allows"
+    )
 
 
 def write_whole(model: ModelProto, path: Path) -> None:
