@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import io
 import os
 import sys
 
@@ -67,6 +68,8 @@ def edgectl() -> None:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A name may hold what the terminal's encoding cannot.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         sys.exit(edgectl.main(prog_name="edgectl", standalone_mode=False))
     except click.ClickException as error:
