@@ -16,7 +16,7 @@ from tools.browser import chromium
 from tools.real_models import ROOT, model_file
 
 PICTURE = ROOT / "docs" / "plan.png"
-WIDTH, HEIGHT = 1180, 680
+WIDTH, HEIGHT = 1180, 654
 
 
 def main() -> None:

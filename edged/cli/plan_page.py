@@ -17,7 +17,7 @@ from edged.client.admin import Status
 from edged.text import counted, printable
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
-_TENSORS_IN_VIEW, _NAMES_IN_VIEW = 4, 3
+_TENSORS_IN_VIEW, _NAMES_IN_VIEW, _CHARACTERS_IN_VIEW = 4, 3, 200
 
 Child = Element | str | None
 
@@ -159,10 +159,11 @@ def _findings(report: Status) -> Iterator[Element]:
 def _cause(cause: Cause) -> Element:
     links = (_tag("a", str(number), href=f"#segment-{number}") for number in cause.segments)
     gist, _, particulars = cause.reason.partition(": ")
+    is_long = len(particulars) > _CHARACTERS_IN_VIEW
     return _tag(
         "article",
         _tag("h3", gist),
-        _tag("p", particulars) if particulars else None,
+        _folded("The message", [particulars]) if is_long else _tag("p", particulars) if particulars else None,
         _tag("p.advice", cause.advice) if cause.advice else None,
         _tag("p.places.quiet", "In segment" + "s" * (len(cause.segments) > 1), *links),
         _nodes(cause.nodes),
