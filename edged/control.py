@@ -105,6 +105,8 @@ class Fault(Struct, tag=True):
     name: str
     message: str
     fatal: bool
+    in_plan: bool = True
+    shortage: bool = False
 
 
 class Lost(Struct, tag=True):

@@ -280,7 +280,7 @@ class Lifecycle:
             device = self.preparer.known_device
             if "tensorrt" not in self._governor.settings.providers:
                 return "skipped", "tensorrt is not among the providers"
-            return ("skipped", device.cannot_build or "") if device else ("failed", "the device could not be probed")
+            return "failed" if self.preparer.in_doubt else "skipped", (device and device.cannot_build) or ""
         if model.compiled is None:
             if self._governor.build_lane.locked():
                 model.progress.status.detail = "waiting for another model's build"

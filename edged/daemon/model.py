@@ -41,6 +41,9 @@ class Model:
     # Given a runner of its own, to learn whether it is the one that brings runners down.
     quarantined: bool = False
     plan_faults: int = 0
+    # When memory ran short in the plan, when the fallback faulted, and when the model brought a runner down.
+    shortages: list[float] = field(default_factory=list)
+    fallback_faults: list[float] = field(default_factory=list)
     strikes: list[float] = field(default_factory=list)
     misses: list[dict[str, Shape]] = field(default_factory=list)
     widening: bool = False
@@ -65,7 +68,7 @@ def why_not_tensorrt(model: Model) -> tuple[str, str] | None:
             return "not_built", f"no engines were built: {model.no_plan[1]}"
         if model.progress.status.state == "cancelled":
             return "not_built", "the build was cancelled; `edgectl rebuild` starts it again"
-        return "building", "engines are being built"
+        return "building", "its engines are not ready yet"
     verdict = compiled.verdict
     if not compiled.plan.engines:
         return "unsupported", compiled.plan.note or "no part of the model can run in TensorRT"

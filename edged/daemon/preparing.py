@@ -48,22 +48,27 @@ class PreparedModel:
 class Preparer:
     def __init__(self, store: Store, governor: Governor) -> None:
         self.known_device: Device | None = None
+        # After a fault, or a probe that died, the device is probed again when it is next asked about.
+        self.in_doubt = False
         self._store = store
         self._governor = governor
         self._probing = asyncio.Lock()
 
     async def device(self) -> Device:
-        """Probed once, and again after `known_device` was cleared or the probe itself died."""
         async with self._probing:
-            if self.known_device is None:
+            if self.known_device is None or self.in_doubt:
                 chain = self._governor.settings.fallbacks
                 task = ProbeTask(providers=chain, runtime=self._governor.runtime)
                 try:
                     self.known_device = await self._governor.run_now("probing the device", task, Device, capped=False)
+                    self.in_doubt = False
                 except (JobDied, StoreError) as error:
+                    self.in_doubt = True
                     log.warning("%s", error)
                     providers = {name: None if name == "cpu" else str(error) for name in chain}
-                    return Device(toolchain={}, cannot_build=str(error), cannot_run=str(error), providers=providers)
+                    self.known_device = Device(
+                        toolchain={}, cannot_build=str(error), cannot_run=str(error), providers=providers
+                    )
             return self.known_device
 
     async def prepare(self, record: Record) -> PreparedModel:

@@ -57,6 +57,8 @@ class Serving:
         If it raises, whatever a runner held under that name is untouched.
         """
         deaths = 0
+        if model.provider in model.passed_over:
+            await self.choose_provider(model)
         while (order := serve_order(model, self.placement.slot(model.name))) is not None:
             try:
                 await self.placement.serve(order, isolated=model.record.options.isolate or model.quarantined)
@@ -109,20 +111,42 @@ class Serving:
                 self._on_loss(model)
             elif isinstance(notice, Missed):
                 self._on_miss(model, notice)
-            elif model.serving.plan and not model.demotion:
-                self._count_plan_fault(model, notice.message)
-                if model.demotion:
-                    self._roster.in_background(self.refresh(model))
+            elif self._changes_backend(model, notice):
+                self._roster.in_background(self.refresh(model))
+
+    def _changes_backend(self, model: Model, fault: Fault) -> bool:
+        if not fault.in_plan:
+            return self._count_fallback_fault(model, fault.message)
+        if model.demotion:
+            return False
+        if fault.shortage:
+            model.shortages = blame.with_strike(model.shortages, time.monotonic())
+            if len(model.shortages) >= blame.FAULTS_TO_DEMOTE:
+                self._demote(model, f"it keeps running short of memory: {fault.message}", lasting=False)
+        else:
+            self._count_plan_fault(model, fault.message)
+        return model.demotion is not None
+
+    def _count_fallback_fault(self, model: Model, message: str) -> bool:
+        """Whether the provider is passed over for it. The last of the chain never is."""
+        if model.provider in (None, self._governor.settings.fallbacks[-1], *model.passed_over):
+            return False
+        model.fallback_faults = blame.with_strike(model.fallback_faults, time.monotonic())
+        if len(model.fallback_faults) < blame.FAULTS_TO_DEMOTE:
+            return False
+        log.error("%r leaves %s, which keeps faulting: %s", model.name, model.provider, message)
+        model.passed_over[str(model.provider)], model.fallback_faults = f"it kept faulting: {message}", []
+        return True
 
     def _runner_exited(self, slots: dict[str, int], exit_: Exit) -> None:
         self._metrics.runner_restarts.labels(exit_.cause).inc()
         if exit_.cause == "fault":
-            self._preparer.known_device = None
+            self._preparer.in_doubt = True
         models = [model for name, model in self._roster.models.items() if name in slots]
         suspects = blame.suspects(exit_, slots)
         for model in models:
             if model.name in suspects:
-                self._suspect(model, exit_.detail, alone=len(suspects) == 1)
+                self._suspect(model, exit_, alone=len(suspects) == 1)
             model.serving, model.restoring = None, True
         self._roster.changed()
         self._roster.in_background(self._recover(sorted(models, key=lambda model: model.name in suspects)))
@@ -135,12 +159,13 @@ class Serving:
             elif self._roster.holds(model):
                 self._on_loss(model)
 
-    def _suspect(self, model: Model, detail: str, *, alone: bool) -> None:
+    def _suspect(self, model: Model, exit_: Exit, *, alone: bool) -> None:
+        detail = exit_.detail
         if not alone:
             model.quarantined = True
         elif model.serving and model.serving.plan:
             self._count_plan_fault(model, detail)
-        else:
+        elif not (exit_.cause == "fault" and self._count_fallback_fault(model, detail)):
             model.strikes = blame.with_strike(model.strikes, time.monotonic())
             if len(model.strikes) >= blame.STRIKES_TO_SET_ASIDE:
                 self._set_aside(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import logging
 import socket
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable
 from typing import Any
 
 import msgspec
@@ -19,7 +19,9 @@ from edged.errors import Busy, DeadlineExceeded, EdgedError, InvalidRequest
 log = logging.getLogger(__name__)
 
 NAME = "{name:[^/]+}"
-_CHUNK = 1 << 20
+# What asyncio reads at once. Joining such pieces would make the heap grow and shrink on every request.
+_CHUNK = 1 << 18
+_LONGEST_LINE = 1 << 20
 _SHUTDOWN_PATIENCE = 2.0
 # aiohttp logs a traceback for each malformed request, which any client could fill the journal with.
 _QUIET = logging.getLogger(__name__ + ".parser")
@@ -39,7 +41,7 @@ class Body:
     async def chunks(self, size: int | None = None) -> AsyncIterator[bytes]:
         """The next `size` bytes, or all the rest."""
         while size is None or size > 0:
-            chunk = await self._wait(self._content.read(min(size or _CHUNK, _CHUNK)))
+            chunk = await self._read(min(size or _CHUNK, _CHUNK))
             if not chunk and size is None:
                 return
             if not chunk:
@@ -48,11 +50,14 @@ class Body:
             yield chunk
 
     async def line(self) -> bytes:
-        return await self._wait(self._content.readline())
+        line = bytearray()
+        while not line.endswith(b"\n") and len(line) < _LONGEST_LINE and (byte := await self._read(1)):
+            line += byte
+        return bytes(line)
 
-    async def _wait(self, read: Awaitable[bytes]) -> bytes:
+    async def _read(self, most: int) -> bytes:
         try:
-            return await asyncio.wait_for(read, self._patience)
+            return self._content.read_nowait(most) or await asyncio.wait_for(self._content.read(most), self._patience)
         except asyncio.TimeoutError:
             raise DeadlineExceeded(f"the client sent nothing for {self._patience:g} s") from None
         except (ValueError, HttpProcessingError, web.RequestPayloadError) as error:
