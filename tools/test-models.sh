@@ -5,4 +5,7 @@ set -euo pipefail
 source "$(dirname "$0")/common.sh"
 
 python -m tools.real_models >/dev/null
-pytest -m models --capture=no tests/models "$@"
+results=.cache/models/results.md
+printf '| Model | Engines | Work in engines | Peak memory |\n|---|---|---|---|\n' >"$results"
+pytest -m models tests/models "$@"
+cat "$results"

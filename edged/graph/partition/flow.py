@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from onnx import GraphProto, ModelProto, ValueInfoProto
 
-from edged.graph.walk import reads
+from edged.graph.walk import default_opset, reads
 
 
 class Piece(NamedTuple):
@@ -26,7 +26,7 @@ class Flow:
     def __init__(self, model: ModelProto) -> None:
         graph = model.graph
         self.model = model
-        self.opset = next((entry.version for entry in model.opset_import if not entry.domain), 1)
+        self.opset = default_opset(model)
         self.nodes = list(graph.node)
         self.names = [node.name for node in self.nodes]
         self.positions = {name: index for index, name in enumerate(self.names)}

@@ -20,7 +20,7 @@ from edged.graph.partition.types import Sizes, Values, dtype_of, fixed_shape, in
 from edged.graph.repair.names import defined, rename
 from edged.graph.unstable import draws_at_random
 from edged.graph.walk import bodies
-from edged.graph.weights import INLINE_BYTES, point_at, to_array
+from edged.graph.weights import inline_limit, point_at, to_array
 from edged.plan import Repair
 from edged.tensorfile import Array
 from edged.text import counted
@@ -134,9 +134,9 @@ def _may_fold(node: NodeProto, types: Values) -> bool:
 
 
 def _stored(name: str, value: Array, spill: Path) -> TensorProto:
-    if value.nbytes <= INLINE_BYTES:
-        return numpy_helper.from_array(value, name)
     tensor = TensorProto(name=name, data_type=helper.np_dtype_to_tensor_dtype(value.dtype), dims=value.shape)
+    if value.nbytes <= inline_limit(tensor):
+        return numpy_helper.from_array(value, name)
     with spill.open("ab") as file:
         file.write(bytes(-file.tell() % 64))
         point_at(tensor, spill, file.tell(), value.nbytes)

@@ -25,10 +25,9 @@ from edged.store.cache import Entry, Key
 from edged.store.durable import explained
 from edged.store.layout import Store
 from edged.store.ledger import Outcome
-from edged.tasks import ENGINE_FILE, CompileTask, EngineBuilt, Lookup
+from edged.tasks import ENGINE_FILE, SHAPE_VALUES_FILE, CompileTask, EngineBuilt, Lookup
 from edged.text import size_text
 
-_SHAPE_VALUES_FILE = "shape-values.json"
 _TIMING_FILE = "timing.cache"
 _MOST_SHORTAGES = 24
 # A heap that has grown by this share of the limit is worth a new process.
@@ -42,7 +41,7 @@ class Engine(NamedTuple):
     @property
     def shape_values(self) -> Profile:
         with explained("read", self.entry.folder):
-            return msgspec.json.decode((self.entry.folder / _SHAPE_VALUES_FILE).read_bytes(), type=Profile)
+            return msgspec.json.decode((self.entry.folder / SHAPE_VALUES_FILE).read_bytes(), type=Profile)
 
 
 class NeedsFreshProcess(Exception):
@@ -190,7 +189,7 @@ class Workshop:
                     self._heap_is_large = own_memory("RssAnon") - heap > _WASTED_HEAP * self._task.memory_limit
             if key is None:
                 return None
-            extra = {_SHAPE_VALUES_FILE: msgspec.json.encode(shape_values)}
+            extra = {SHAPE_VALUES_FILE: msgspec.json.encode(shape_values)}
             entry = self._looked_up[key.digest] = self._store.cache.commit(key, folder, extra)
         self._report(EngineBuilt(key.digest))
         return entry
