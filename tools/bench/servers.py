@@ -7,7 +7,6 @@ import importlib.metadata
 import json
 import os
 import shutil
-import signal
 import socket
 import subprocess
 import sys
@@ -165,22 +164,24 @@ def _running(
 ) -> Iterator[Server]:
     with tempfile.TemporaryFile() as log:
         started = time.monotonic()
-        process = subprocess.Popen(
-            command, env=os.environ | environment, cwd=ROOT, stdout=log, stderr=log, start_new_session=True
-        )
+        # In our own session: the scheduler would give a new one a share of the CPU that the baseline does not get.
+        process = subprocess.Popen(command, env=os.environ | environment, cwd=ROOT, stdout=log, stderr=log)
+        server = Server(process, started, addresses)
         try:
             while not is_up():
                 if process.poll() is not None or time.monotonic() > started + _START_PATIENCE:
                     log.seek(0)
                     raise SystemExit(f"{' '.join(command)} did not start:\n{log.read().decode(errors='replace')}")
                 time.sleep(0.01)
-            yield Server(process, started, addresses)
+            yield server
         finally:
+            family = server.processes() if process.poll() is None else []
             process.terminate()
             with contextlib.suppress(subprocess.TimeoutExpired):
                 process.wait(15)
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
+            for member in family:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    member.kill()
             process.wait()
 
 
