@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from edged.control import Counts, Lost, Missed, News
+from edged.control import Counts, Fault, Lost, Missed, News
 from edged.daemon import blame
 from edged.daemon.governor import Governor
 from edged.daemon.metrics import Metrics
