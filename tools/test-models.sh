@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Real models through a real daemon. The first run downloads and exports about 2 GB into .cache/.
+# Real models through a real daemon. The first run downloads and exports a little over 2 GB into .cache/.
 set -euo pipefail
 # shellcheck source=tools/common.sh
 source "$(dirname "$0")/common.sh"
