@@ -6,7 +6,7 @@ import threading
 import numpy as np
 import pytest
 
-from edged.errors import NotReady
+from edged.errors import EdgedError, NotReady
 from tests.simulator import simulated
 from tests.support.daemon import wait_until
 from tests.support.graphs import parse, run, save, seeded
@@ -178,6 +178,21 @@ def test_a_provider_that_is_wrong_is_passed_over_and_cannot_be_required(start_da
 
     assert "not on cuda" in daemon.client.load(model_file, shapes=BATCHES)["backend_reason"]
     assert answered_by(daemon) == "cpu"
+
+
+@pytest.mark.parametrize("kind", ["sticky", "fail"])
+def test_a_provider_that_keeps_faulting_gives_way_to_the_next(start_daemon, device, model_file, kind):
+    daemon = start_daemon({"providers": "[cuda, cpu]"}, device.env)
+    daemon.client.load(model_file, shapes=BATCHES)
+    assert answered_by(daemon) == "cuda"
+    device.inject("provider", kind, times=None, in_jobs=False)
+
+    def cpu_answers():
+        with contextlib.suppress(EdgedError):
+            return answered_by(daemon) == "cpu"
+
+    wait_until(cpu_answers, "the CPU to take over")
+    assert "not on cuda: " in daemon.status("m")["backend_reason"]
 
 
 def test_imported_engines_are_verified_before_they_serve(daemon, device, model_file, start_daemon, tmp_path):

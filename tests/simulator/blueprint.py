@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 import numpy as np
 import onnx
-from onnx.reference import ReferenceEvaluator
 
 from tests.simulator.provider import plain_session
 
@@ -65,8 +64,12 @@ class Blueprint:
 
     @functools.cached_property
     def _evaluator(self):
+        if self.precision == "fp32":
+            return plain_session(self._file)
         # onnxruntime computes much of an FP16 graph in FP32, which hides overflow. The reference does not.
-        return ReferenceEvaluator(self._model) if self.precision == "fp16" else plain_session(self._file)
+        from onnx.reference import ReferenceEvaluator
+
+        return ReferenceEvaluator(self._model)
 
     def compute(self, inputs):
         names = [value.name for value in self._model.graph.output]
