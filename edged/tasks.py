@@ -107,7 +107,6 @@ class CompileTask(Struct, tag="compile", kw_only=True):
     # Receives every segment's `model_file`.
     folder: str
     toolchain: dict[str, str]
-    has_gpu: bool
     precision: Literal["fp32", "fp16"]
     memory_limit: int
     optimization_level: int = 3

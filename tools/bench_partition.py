@@ -73,7 +73,6 @@ def planning(size: int) -> float:
             prepared=prepare.run(PrepareTask(source=Source(str(source)), folder=folder), lambda _: None),
             folder=folder,
             toolchain={},
-            has_gpu=False,
             precision="fp32",
             memory_limit=4 << 30,
             build=False,

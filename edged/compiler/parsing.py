@@ -57,8 +57,10 @@ def shortened(words: str) -> str:
 
 
 def plain_words(description: str) -> str:
-    """The message of a failed assertion, without the C++ condition before it."""
+    """The message of a failed assertion, without the C++ condition before it or the place in the source after it."""
     text = " ".join(description.split()).removeprefix("Assertion failed: ")
+    if logged := re.search(r"Error Code \d+: [\w ]+ \((.+?)(?: In \w+ at /|\)(?: \[|$))", text):
+        text = logged[1]
     if quoted := re.search(r'&& "(.+)"\)?$', text):
         return quoted[1].replace('" "', "")
     condition, colon, message = text.partition(": ")

@@ -122,6 +122,7 @@ def _or_none(parse: Callable[[str], T], words: tuple[str, ...]) -> Callable[[str
 
 def _shape(text: str) -> Shape:
     sizes = [part.strip() for part in re.split("[xX\N{MULTIPLICATION SIGN}]", text)]
-    if not all(re.fullmatch("[0-9]{1,10}", part) for part in sizes):
-        raise ValueError("sizes joined by x, such as 1x3x224x224")
+    # TensorRT's sizes have 32 bits.
+    if not all(re.fullmatch("[0-9]{1,10}", part) and int(part) < 1 << 31 for part in sizes):
+        raise ValueError("sizes below 2^31 joined by x, such as 1x3x224x224")
     return tuple(map(int, sizes))

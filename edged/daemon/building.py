@@ -142,7 +142,6 @@ class Builder:
                 prepared=order.model.facts,
                 folder=str(folder),
                 toolchain=order.device.toolchain,
-                has_gpu=order.has_gpu,
                 precision=precision_for(order.options, order.device),
                 memory_limit=memory_limit,
                 optimization_level=order.level,

@@ -67,6 +67,9 @@ class Serving:
                 deaths += not order.plan
                 if order.plan:
                     self._count_plan_fault(model, str(error))
+                elif self._count_fallback_fault(model, str(error)):
+                    deaths = 0
+                    await self.choose_provider(model)
                 elif deaths >= blame.STRIKES_TO_SET_ASIDE:
                     raise RunnerGone(f"opening it ended the runner {deaths} times; {error}") from error
             except EdgedError as error:

@@ -144,6 +144,11 @@ def test_an_unknown_target_is_refused_with_the_known_ones():
         ('Assertion failed: ok && "In two " "parts."', "In two parts."),
         ("Assertion failed: (rank == 4): Needs: four.", "Needs: four."),
         ("Invalid Node - a\nno luck: none", "Invalid Node - a no luck: none"),
+        (
+            "Invalid Node - r f: Error Code 4: API Usage Error (Must be Int64. In check at /_src/a.cpp:18) [b]",
+            "Must be Int64.",
+        ),
+        ("Invalid Node - r f: Error Code 4: Internal Error (rank (5) is too large)", "rank (5) is too large"),
     ],
 )
 def test_reasons_lose_their_source_code(description, words):

@@ -108,7 +108,7 @@ def test_names_of_models_and_tensors_may_hold_dots(read):
     assert model.options.shapes == {"input.1": ShapeRange((1, 3), (1, 3), (1, 3))}
 
 
-@pytest.mark.parametrize("text", ["1,3,224,224", "1x3,1x2,1x4", "1x3,1,1x4", "1x-1", "", "1x3x"])
+@pytest.mark.parametrize("text", ["1,3,224,224", "1x3,1x2,1x4", "1x3,1,1x4", "1x-1", "", "1x3x", "1x2147483648"])
 def test_a_wrong_shape_is_refused(text):
     with pytest.raises(ValueError, match=r"joined by x|MIN,OPT,MAX"):
         values.shape_range(text)

@@ -61,11 +61,11 @@ def device(tmp_path):
 
 @pytest.fixture
 def candidate(tmp_path):
-    return lambda model, **options: Candidate(tmp_path, model, **{"has_gpu": True, "precision": "fp16"} | options)
+    return lambda model, **options: Candidate(tmp_path, model, **{"precision": "fp16"} | options)
 
 
 def test_a_cut_is_checked_on_the_cpu(candidate):
-    model = candidate(mixed(), has_gpu=False, precision="fp32", shapes=batches(1, 2))
+    model = candidate(mixed(), precision="fp32", shapes=batches(1, 2))
     plan = model.run()
     assert layout(plan) == "conv1 act1 | (odd) | conv2 y"
     verdict = model.verdict(plan, "cpu", use_engines=False)

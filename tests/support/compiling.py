@@ -40,7 +40,6 @@ class Compilation:
             prepared=prepare.run(asked, self.events.append),
             folder="",
             toolchain={"TensorRT": "as installed"},
-            has_gpu=False,
             precision="fp32",
             memory_limit=4 << 30,
         )
