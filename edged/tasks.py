@@ -13,6 +13,8 @@ MODEL_FILE = "model.onnx"
 ENGINE_FILE = "engine.plan"
 SHAPE_VALUES_FILE = "shape-values.json"
 
+ANY_GUESS = "*"
+
 
 class Source(Struct, frozen=True):
     """A user's model. `external` maps each location named in it to the file that was sent for it, if any."""
@@ -54,6 +56,8 @@ class PrepareTask(Struct, tag="prepare", kw_only=True):
     seen_shapes: list[dict[str, Shape]] = []
     # Where set, check that rows are independent, and let the profile reach this batch size.
     max_batch: int | None = None
+    # Generated inputs on which an earlier job died, with the cause. ANY_GUESS stands for all of them.
+    fatal_guesses: dict[str, str] = {}
     limits: GraphLimits = GraphLimits()
     runtime: RuntimeOptions = RuntimeOptions()
 
@@ -146,6 +150,12 @@ class Alive(Struct, tag="alive"):
     """Progress with nothing to show."""
 
 
+class Guessing(Struct, tag="guessing"):
+    """The model is about to run on generated inputs of these shapes; None once it has."""
+
+    shapes: str | None
+
+
 class Lookup(Struct, tag="lookup"):
     """An engine was looked up in the cache. `miss` is None for a hit."""
 
@@ -167,4 +177,4 @@ class Failed(Struct, tag="failed"):
     message: str
 
 
-Event = Progress | Alive | Lookup | EngineBuilt | Done | Failed
+Event = Progress | Alive | Guessing | Lookup | EngineBuilt | Done | Failed

@@ -25,6 +25,7 @@ from edged.tasks import Done, Event, Failed, Progress, Task
 from edged.text import size_text
 
 T = TypeVar("T")
+OnEvent = Callable[[Event], None]
 
 _ADMISSION_POLL = 1.0
 _JOB = (sys.executable, "-m", "edged.jobs")
@@ -65,7 +66,9 @@ class Governor:
         threads = runtime.threads or len(os.sched_getaffinity(0))
         return RuntimeOptions(threads=threads, provider_libraries=runtime.provider_libraries)
 
-    async def run_now(self, doing: str, task: Task, result: type[T], *, capped: bool = True) -> T:
+    async def run_now(
+        self, doing: str, task: Task, result: type[T], on_event: OnEvent = lambda _: None, *, capped: bool = True
+    ) -> T:
         """For jobs that somebody is waiting on: where there is no room, they are refused. `capped`: by the setting."""
         async with self._prepare_lane:
             available, floor = self._headroom()
@@ -75,7 +78,7 @@ class Governor:
             # A slightly lower floor, so that a build in progress gives way first.
             floor = min(floor, available) * 3 // 4
             with self._child(limit or available - floor, floor, lowest_priority=False) as child:
-                return await self._run(doing, child, task, result, None, child.limits.memory)
+                return await self._run(doing, child, task, result, on_event, child.limits.memory)
 
     async def run_in_background(
         self, doing: str, make_task: Callable[[int], Task], result: Any, observer: Observer
@@ -92,7 +95,7 @@ class Governor:
         with self._child(limit or budget, floor, lowest_priority=True) as child:
             self._builder = child
             try:
-                return await self._run(doing, child, make_task(budget), result, observer, budget)
+                return await self._run(doing, child, make_task(budget), result, observer.event, budget)
             finally:
                 observer.job_ended(child.peak)
                 self._builder = None
@@ -132,7 +135,7 @@ class Governor:
             yield LimitedChild(limits, lowest_priority=lowest_priority, scratch=scratch, cgroup=self._delegation.folder)
 
     async def _run(
-        self, doing: str, child: LimitedChild, task: Task, result: type[T], observer: Observer | None, budget: int
+        self, doing: str, child: LimitedChild, task: Task, result: type[T], on_event: OnEvent, budget: int
     ) -> T:
         last_words: list[Done | Failed] = []
 
@@ -140,8 +143,8 @@ class Governor:
             event = _EVENTS.decode(line)
             if isinstance(event, Done | Failed):
                 last_words.append(event)
-            elif observer:
-                observer.event(event)
+            else:
+                on_event(event)
 
         try:
             death = await child.run(_JOB, msgspec.json.encode(task), on_line)

@@ -136,7 +136,7 @@ class Lifecycle:
         async with self.roster.editing(name):
             old = self.roster.get(name)
             with self.roster.considering(self._new(replace(old.record, set_aside=None))) as model:
-                model.prepared = await self.preparer.prepare(model.record)
+                model.prepared = await self.preparer.prepare(model.record, afresh=True)
                 device = await self.preparer.device()
                 for provider in self._governor.settings.fallbacks:
                     self._store.notes.forget(provider_topic(model.prepared, provider, device))

@@ -6,24 +6,40 @@ import asyncio
 import functools
 import importlib.util
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import msgspec
 
 from edged.daemon.governor import Governor, JobDied
 from edged.errors import NotReady, OutOfMemory, StoreError
+from edged.limits.policy import Death
 from edged.plan import Verdict
 from edged.store.cache import Entry, Key
 from edged.store.durable import text_digest
 from edged.store.layout import Store
 from edged.store.registry import Record
-from edged.tasks import MODEL_FILE, Device, GraphLimits, Prepared, PrepareTask, ProbeTask, Source, VerifyTask
+from edged.tasks import (
+    ANY_GUESS,
+    MODEL_FILE,
+    Device,
+    Event,
+    GraphLimits,
+    Guessing,
+    Prepared,
+    PrepareTask,
+    ProbeTask,
+    Source,
+    VerifyTask,
+)
 from edged.version import __version__
 
 log = logging.getLogger(__name__)
 
 _DESCRIPTION = "prepared.json"
+# Marks a model whose profile or trials are the poorer for a job's death.
+_CUT_SHORT = "cut-short"
+_MOST_FATAL_GUESSES = 4
 
 
 @dataclass(frozen=True)
@@ -71,12 +87,14 @@ class Preparer:
                     )
             return self.known_device
 
-    async def prepare(self, record: Record) -> PreparedModel:
+    async def prepare(self, record: Record, *, afresh: bool = False) -> PreparedModel:
         key = model_key(record)
         entry = await asyncio.to_thread(self._store.cache.find, key)
-        if isinstance(entry, Entry) and (facts := entry.described(_DESCRIPTION, Prepared)):
-            return PreparedModel(entry.folder, facts)
-        return await self._run_job(record, key)
+        if isinstance(entry, Entry) and not (afresh and _CUT_SHORT in entry.manifest.checksums):
+            facts = entry.described(_DESCRIPTION, Prepared)
+            if facts is not None:
+                return PreparedModel(entry.folder, facts)
+        return await self._run_jobs(record, key)
 
     async def first_provider(self, model: PreparedModel, passed_over: dict[str, str]) -> tuple[str, Verdict]:
         """The first of the chain that works and agrees with the reference. Adds why others do not to `passed_over`."""
@@ -113,29 +131,56 @@ class Preparer:
                 await asyncio.to_thread(self._store.notes.write, topic, verdict)
         return verdict
 
-    async def _run_job(self, record: Record, key: Key) -> PreparedModel:
+    async def _run_jobs(self, record: Record, key: Key) -> PreparedModel:
+        """Generated inputs may crash a model, hang it, or be too large for it. Those are then left out."""
         paths = {digest: await asyncio.to_thread(self._store.blobs.checked, digest) for digest in record.blobs}
-        self._governor.check_room(
-            sum(paths[digest].stat().st_size for digest in {record.model, *record.external.values()})
-        )
-        with self._store.scratch() as folder:
-            task = PrepareTask(
-                source=Source(
-                    str(paths[record.model]), {name: str(paths[blob]) for name, blob in record.external.items()}
-                ),
-                folder=str(folder),
-                samples=[str(paths[digest]) for digest in record.samples],
-                shapes=record.options.shapes,
-                seen_shapes=record.seen_shapes,
-                max_batch=record.options.max_batch,
-                limits=graph_limits(self._governor),
-                runtime=self._governor.runtime,
-            )
-            facts = await self._governor.run_now("preparing the model", task, Prepared)
-            entry = await asyncio.to_thread(
-                self._store.cache.commit, key, folder, {_DESCRIPTION: msgspec.json.encode(facts)}
-            )
-        return PreparedModel(entry.folder, facts)
+        weights = {record.model, *record.external.values()}
+        self._governor.check_room(sum(paths[digest].stat().st_size for digest in weights))
+        source = Source(str(paths[record.model]), {name: str(paths[blob]) for name, blob in record.external.items()})
+        guesses = _Guesses(something_ran=bool(record.samples))
+        while True:
+            with self._store.scratch() as folder:
+                task = PrepareTask(
+                    source=source,
+                    folder=str(folder),
+                    samples=[str(paths[digest]) for digest in record.samples],
+                    shapes=record.options.shapes,
+                    seen_shapes=record.seen_shapes,
+                    max_batch=record.options.max_batch,
+                    fatal_guesses=guesses.fatal,
+                    limits=graph_limits(self._governor),
+                    runtime=self._governor.runtime,
+                )
+                try:
+                    facts = await self._governor.run_now("preparing the model", task, Prepared, guesses.follow)
+                except JobDied as died:
+                    if guesses.take_blame(died.death):
+                        continue
+                    raise
+                files = {_DESCRIPTION: msgspec.json.encode(facts)} | ({_CUT_SHORT: b""} if guesses.fatal else {})
+                entry = await asyncio.to_thread(self._store.cache.commit, key, folder, files)
+                return PreparedModel(entry.folder, facts)
+
+
+@dataclass
+class _Guesses:
+    something_ran: bool
+    running: str | None = None
+    fatal: dict[str, str] = field(default_factory=dict)
+
+    def follow(self, event: Event) -> None:
+        if isinstance(event, Guessing):
+            self.running = event.shapes
+            self.something_ran |= event.shapes is None
+
+    def take_blame(self, death: Death) -> bool:
+        """A model that does not fit even at its typical size is refused instead."""
+        guess, self.running = self.running, None
+        if guess is None or (death.kind == "memory" and not self.something_ran):
+            return False
+        give_up = death.kind == "stalled" or len(self.fatal) >= _MOST_FATAL_GUESSES
+        self.fatal[ANY_GUESS if give_up else guess] = death.detail
+        return True
 
 
 def graph_limits(governor: Governor) -> GraphLimits:

@@ -13,14 +13,21 @@ from edged.jobs.mending import Mender
 from edged.jobs.report import Report
 from edged.jobs.trials import Findings, Wishes
 from edged.store.durable import explained
-from edged.tasks import MODEL_FILE, Prepared, PrepareTask, Progress, Trial
+from edged.tasks import MODEL_FILE, Guessing, Prepared, PrepareTask, Progress, Trial
 from edged.tensorfile import load_tensors, save_tensors
 
 
 def run(task: PrepareTask, report: Report) -> Prepared:
     folder = Path(task.folder)
     samples = [load_tensors(Path(path), f"sample {number}") for number, path in enumerate(task.samples, 1)]
-    wishes = Wishes(samples, task.shapes, task.seen_shapes, task.max_batch)
+    wishes = Wishes(
+        samples,
+        task.shapes,
+        task.seen_shapes,
+        task.max_batch,
+        task.fatal_guesses,
+        lambda shapes: report(Guessing(shapes)),
+    )
     mender = Mender(folder / MODEL_FILE, wishes, task.runtime.threads, lambda phase: report(Progress(phase)))
     trials = []
     with explained("write the prepared model in", folder):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -20,6 +20,7 @@ from edged.graph.repair.runtime import stub_in
 from edged.graph.signature import fits
 from edged.graph.usage import Usage
 from edged.plan import OTHER, SEQUENCE, Profile, Signature, TensorSpec
+from edged.tasks import ANY_GUESS
 from edged.tensorfile import Tensors
 from edged.text import listed, shape_text
 
@@ -50,6 +51,8 @@ class Wishes:
     shapes: Profile = field(default_factory=dict)
     seen: Sequence[Shapes] = ()
     max_batch: int | None = None
+    fatal_guesses: Mapping[str, str] = field(default_factory=dict)
+    on_guess: Callable[[str | None], None] = field(default=lambda _: None)
 
 
 @dataclass(frozen=True)
@@ -128,14 +131,21 @@ class _Explorer:
 
     def _attempt(self, origin: Origin, shapes: Shapes, styles: Sequence[Style]) -> Run | None:
         """The style that works is tried first from then on."""
+        guess, fatal = _shapes_text(shapes), self.wishes.fatal_guesses
+        if death := fatal.get(guess) or fatal.get(ANY_GUESS):
+            self.errors.append(f"with {guess}: {death}")
+            return None
         for style in styles:
+            self.wishes.on_guess(guess)
             try:
                 run = self._run(origin, self.maker.make(shapes, style))
             except (CpuError, OutOfMemory) as error:
-                self.errors.append(f"with {_shapes_text(shapes)}: {error}")
+                self.errors.append(f"with {guess}: {error}")
             else:
                 self.styles = [style, *(other for other in self.styles if other != style)]
                 return run
+            finally:
+                self.wishes.on_guess(None)
         return None
 
     def _optimum(self, axes: Sequence[Axis], samples: Sequence[Run]) -> tuple[profiles.Sizes, Run] | None:
