@@ -153,6 +153,8 @@ class Served:
             return self._fallback.run(call), self._fallback
         except EdgedError as error:
             self._die_if_sticky(error)
+            if isinstance(error, DeviceFault):
+                self._host.notify(Fault(self._order.name, str(error), fatal=False, in_plan=False))
             if monotonic() > call.deadline:
                 raise _late(call) from error
             raise
@@ -163,7 +165,7 @@ class Served:
         if isinstance(error, OutOfProfile):
             self._host.notify(Missed(name, {key: array.shape for key, array in call.inputs.items()}))
         else:
-            self._host.notify(Fault(name, str(error), fatal=False))
+            self._host.notify(Fault(name, str(error), fatal=False, shortage=isinstance(error, OutOfMemory)))
         if not self._order.may_fall_back:
             raise NotReady(f"{error}; the model was loaded with --require, so the fallback does not answer instead")
         self._fallback.reason = str(error)
