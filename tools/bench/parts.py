@@ -62,7 +62,7 @@ class Bench:
             yield server
 
     def entry(self, name: str, server: Server, way: str, model: str, count: int = 1) -> Entry:
-        return Entry(way, server.addresses[_WAYS[name][way]], model, self.workload(model), count)
+        return Entry(way, server.addresses[_WAYS[name][way]], model, self.workload(model), count, server)
 
     def entries(self, running: dict[str, Server], model: str, count: int = 1) -> dict[tuple[str, str], Entry]:
         return {

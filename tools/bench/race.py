@@ -8,11 +8,11 @@ import random
 import subprocess
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from tools.bench.servers import ROOT, peer_python
+from tools.bench.servers import ROOT, Server, peer_python
 
 Key = TypeVar("Key")
 Process = subprocess.Popen[str]
@@ -27,6 +27,7 @@ class Entry:
     model: str
     workload: Path
     clients: int = 1
+    server: Server | None = None
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,8 @@ class Score:
     p99: float
     per_second: float
     requests: int
+    # Seconds of all the server's processes, for each request.
+    server_cpu: float = 0.0
 
 
 class Clients:
@@ -72,14 +75,18 @@ def clients() -> Iterator[Clients]:
 
 def race(entries: Mapping[Key, Entry], rounds: int, seconds: float) -> dict[Key, Score]:
     turns: dict[Key, list[list[dict[str, Any]]]] = {key: [] for key in entries}
-    shuffler = random.Random(0)
+    cpu, shuffler = dict.fromkeys(entries, 0.0), random.Random(0)
     with clients() as askers:
         for entry in [*entries.values()] * _WARM_UP_TURNS:
             askers.turn(entry, 0)
         for _ in range(rounds):
             for key in shuffler.sample(list(entries), len(entries)):
+                clocks = server.cpu_seconds if (server := entries[key].server) else dict[int, float]
+                before = clocks()
                 turns[key].append(askers.turn(entries[key], seconds))
-    return {key: score(each) for key, each in turns.items()}
+                cpu[key] += sum(now - before.get(pid, now) for pid, now in clocks().items())
+    scores = {key: score(each) for key, each in turns.items()}
+    return {key: replace(each, server_cpu=cpu[key] / each.requests) for key, each in scores.items()}
 
 
 def score(turns: Sequence[Sequence[dict[str, Any]]]) -> Score:

@@ -22,13 +22,12 @@ def markdown(results: Results) -> str:
     sections.append(_table("Targets", ["Measure", "Target", "Measured", "Verdict"], targets))
     for model, field in results.latency.items():
         rows = [
-            [server, way, *_score(score), f"{results.over_in_process(model, server, way):.2f}x", f"{score.requests:,}"]
+            [server, way, *_score(score), f"{results.over_in_process(model, server, way):.2f}x", _server_cpu(score)]
             for server, ways in field.items()
             for way, score in ways.items()
         ]
-        sections.append(
-            _table(f"{model}, one client", ["Server", "Way", *_SCORE, "p50 over in-process", "Requests"], rows)
-        )
+        header = ["Server", "Way", *_SCORE, "p50 over in-process", "Server CPU a request"]
+        sections.append(_table(f"{model}, one client", header, rows))
     rows = [[name, way, *_score(score)] for name, ways in results.four_clients.items() for way, score in ways.items()]
     sections.append(_table("tiny, 4 clients", ["Server", "Way", *_SCORE], rows))
     rows = [
@@ -68,6 +67,10 @@ def _verdict(target: Target, value: float | None) -> list[str]:
 
 def _score(score: Score) -> list[str]:
     return [time_text(score.p50), time_text(score.p99), f"{score.per_second:,.{int(score.per_second < 100)}f}"]
+
+
+def _server_cpu(score: Score) -> str:
+    return time_text(score.server_cpu) if score.server_cpu else ""
 
 
 def _at_rest(pss_bytes: int, idle_cpu_share: float) -> list[str]:

@@ -55,17 +55,21 @@ class Server:
             time.sleep(1)
             if self.process.poll() is not None:
                 raise SystemExit("a server ended while it was idle")
-            with contextlib.suppress(psutil.NoSuchProcess, OSError):
+            with contextlib.suppress(psutil.NoSuchProcess):
                 if not any("edged.jobs" in process.cmdline() for process in self.processes()):
-                    before = self._cpu_seconds()
+                    before = self.cpu_seconds()
                     time.sleep(seconds)
-                    after = self._cpu_seconds()
+                    after = self.cpu_seconds()
                     if before.keys() == after.keys():
                         return (sum(after.values()) - sum(before.values())) / seconds
 
-    def _cpu_seconds(self) -> dict[int, float]:
+    def cpu_seconds(self) -> dict[int, float]:
         # Each process's own clock, as clock_getcpuclockid(3) names it: /proc counts only in steps of 10 ms.
-        return {process.pid: time.clock_gettime(~process.pid << 3 | 2) for process in self.processes()}
+        seconds = {}
+        for process in self.processes():
+            with contextlib.suppress(OSError):  # A job may have just ended.
+                seconds[process.pid] = time.clock_gettime(~process.pid << 3 | 2)
+        return seconds
 
 
 def peer_python(peer: str) -> Path:
