@@ -1,6 +1,6 @@
 """Writes each workload's model, two requests that differ in their first elements, and the answers to both.
 
-It is a process of its own, so that the harness shares no library's pages with a server whose memory it measures.
+It is a process of its own, so that the harness shares no pages of numpy or onnxruntime with the servers.
 
 Usage: python -m tools.bench.workloads FOLDER NAME...
 """
