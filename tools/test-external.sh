@@ -4,8 +4,8 @@ set -euo pipefail
 # shellcheck source=tools/common.sh
 source "$(dirname "$0")/common.sh"
 
-need_packages chromium curl gcc git libc6-dev libsystemd-dev pkg-config shellcheck systemd
-if ! command -v prometheus promtool >/dev/null; then
+need_packages binutils chromium curl gcc git libc6-dev libsystemd-dev pkg-config shellcheck systemd
+if ! command -v promtool >/dev/null; then
     # Only unpacked: installing the package would start a server on every interface.
     if [ ! -x .cache/prometheus/usr/bin/promtool ]; then
         mkdir -p .cache/prometheus
