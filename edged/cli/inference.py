@@ -13,13 +13,12 @@ from edged.cli import views
 from edged.cli.common import json_option, model_options, name_argument, set_option, socket_option, socket_path
 from edged.cli.inputs import InputFiles, input_options, read_inputs
 from edged.cli.outputs import output_option, report_outputs
-from edged.cli.private import answers, private_daemon
+from edged.cli.private import answers, lasting_state, private_daemon
 from edged.cli.progress import build_progress
 from edged.client import admin
 from edged.client.client import Client
 from edged.client.files import gather_files
 from edged.client.transport import Transport, model_route
-from edged.config import places
 from edged.errors import EdgedError, error_from
 from edged.plan import LoadOptions
 from edged.tensorfile import Tensors
@@ -111,7 +110,7 @@ def _any_daemon(overrides: Sequence[str]) -> Iterator[Transport]:
     if not overrides and answers(socket_path()):
         yield Transport(socket_path())
         return
-    with private_daemon(places.private_state(), overrides) as socket:
+    with lasting_state() as state, private_daemon(state, overrides) as socket:
         transport = Transport(socket)
         for leftover in transport.json("GET", "/v1/models"):  # of a run that was killed
             transport.json("DELETE", model_route(leftover["name"]))

@@ -11,7 +11,11 @@ from edged.client import admin
 from edged.client.admin import Status
 from edged.client.files import gather_files
 from edged.client.transport import Transport, model_route
+from edged.errors import DeadlineExceeded
 from edged.plan import LoadOptions
+
+# Seconds that `status` waits for a model which is being restored, before it says just that.
+_RESTORE_PATIENCE = 10
 
 wait_option = click.option(
     "--wait", is_flag=True, help="Return only once building has ended. Ctrl-C leaves it running."
@@ -48,7 +52,7 @@ def rebuild(name: str, wait: bool, as_json: bool) -> None:
     """Build a model's engines afresh.
 
     Forgets what earlier builds learned: for a plan that was split while memory was short, or was demoted, or a model
-    that was set aside. The fallback answers meanwhile.
+    that was set aside. The fallback answers meanwhile, unless --require forbids that.
 
     Example: edgectl rebuild detector --wait
     """
@@ -100,7 +104,11 @@ def status(name: str, as_json: bool) -> None:
     """
     from edged.cli import views
 
-    (print_json if as_json else views.show_status)(admin.settled_status(daemon(), name))
+    try:
+        model = admin.settled_status(daemon(), name, _RESTORE_PATIENCE)
+    except DeadlineExceeded:
+        model = daemon().json("GET", model_route(name))
+    (print_json if as_json else views.show_status)(model)
 
 
 @click.command()

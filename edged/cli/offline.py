@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import os
-import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -15,13 +14,13 @@ import msgspec
 
 from edged.cli import views
 from edged.cli.common import FILE, json_option, model_options, print_json, say, set_option
+from edged.cli.private import throwaway_state
 from edged.cli.progress import build_progress
 from edged.client.files import gather_files
 from edged.config import places
 from edged.config.reading import read_settings
 from edged.errors import InvalidRequest, JobFailed, StoreError
 from edged.plan import LoadOptions
-from edged.store.durable import explained
 from edged.store.layout import Store
 
 if TYPE_CHECKING:
@@ -55,7 +54,7 @@ def plan(
       edgectl plan model.onnx --target jetpack-6.2
     """
     files = gather_files(file, samples)
-    with _throwaway_state() as state, _offline(state, overrides, file.stem) as offline:
+    with throwaway_state() as state, _offline(state, overrides, file.stem) as offline:
         report = msgspec.to_builtins(asyncio.run(offline.plan(files, options, target)))
     if html:
         from edged.cli.plan_page import write_page
@@ -80,7 +79,7 @@ def repair(file: Path, output: Path, overrides: list[str], as_json: bool) -> Non
     for written in (output, output.with_name(output.name + ".data")):
         if written.exists() and any(written.samefile(own) for own in (file, *files.external.values())):
             raise InvalidRequest(f"{written} is part of the model itself, which is never changed; choose another -o")
-    with _throwaway_state() as state, _offline(state, overrides, file.stem) as offline:
+    with throwaway_state() as state, _offline(state, overrides, file.stem) as offline:
         repairs = msgspec.to_builtins(asyncio.run(offline.repair(files, output)))
     if as_json:
         print_json({"output": str(output), "repairs": repairs})
@@ -118,13 +117,3 @@ def _offline(state: Path, overrides: Sequence[str], name: str) -> Iterator[Offli
     settings = read_settings(places.default_config(), overrides)
     with Store(state).owned() as store, build_progress(name) as show:
         yield Offline(settings, store, lambda status: show(msgspec.to_builtins(status)))
-
-
-@contextlib.contextmanager
-def _throwaway_state() -> Iterator[Path]:
-    """On disk, as /tmp may be RAM."""
-    parent = Path(os.environ.get("TMPDIR") or "/var/tmp")
-    with explained("write to", parent):
-        folder = tempfile.TemporaryDirectory(prefix="edged-", dir=parent)
-    with folder:
-        yield Path(folder.name)

@@ -1,8 +1,10 @@
-"""A daemon of a command's own: no ports, no settings file, and gone with the command."""
+"""A daemon and a state folder of a command's own: no ports, no settings file, and gone with the command."""
 
 from __future__ import annotations
 
 import contextlib
+import fcntl
+import os
 import subprocess
 import sys
 import tempfile
@@ -11,8 +13,10 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from edged.client.transport import Transport
+from edged.config import places
 from edged.errors import JobFailed, Unreachable
 from edged.limits.lifeline import die_with_parent, ending
+from edged.store.durable import explained
 
 _START_POLL = 0.02
 
@@ -47,3 +51,28 @@ def answers(socket: Path) -> bool:
     except Unreachable:
         return False
     return True
+
+
+@contextlib.contextmanager
+def throwaway_state() -> Iterator[Path]:
+    """On disk, as /tmp may be RAM."""
+    parent = Path(os.environ.get("TMPDIR") or "/var/tmp")
+    with explained("write to", parent):
+        folder = tempfile.TemporaryDirectory(prefix="edged-", dir=parent)
+    with folder:
+        yield Path(folder.name)
+
+
+@contextlib.contextmanager
+def lasting_state() -> Iterator[Path]:
+    """The user's own cache, unless another command is using it."""
+    folder = places.private_state()
+    with explained("open", folder):
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        claim = (folder / "claim").open("w")
+    with claim, contextlib.ExitStack() as stack:
+        try:
+            fcntl.flock(claim, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            folder = stack.enter_context(throwaway_state())
+        yield folder

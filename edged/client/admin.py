@@ -34,9 +34,9 @@ def upload(transport: Transport, name: str, files: ModelFiles, options: LoadOpti
     return status
 
 
-def settled_status(transport: Transport, name: str) -> Status:
+def settled_status(transport: Transport, name: str, timeout: float | None = None) -> Status:
     """The status, once the model is no longer being restored."""
-    status: Status = transport.json("GET", model_route(name), settled=1)
+    status: Status = transport.json("GET", model_route(name), settled=1, timeout=timeout)
     return status
 
 

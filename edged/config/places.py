@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import errno
 import os
+import socket
 import tempfile
 from pathlib import Path
 
@@ -34,7 +36,13 @@ def daemon_socket() -> Path:
 def client_socket() -> Path:
     """The user's own daemon if there is one, else the system's."""
     own = _user_socket()
-    return _named_socket() or (own if _is_own(own) else SYSTEM_SOCKET)
+    return _named_socket() or (own if _is_own(own) and _is_listening(own) else SYSTEM_SOCKET)
+
+
+def _is_listening(path: Path) -> bool:
+    with socket.socket(socket.AF_UNIX) as probe:
+        probe.setblocking(False)
+        return probe.connect_ex(str(path)) in (0, errno.EAGAIN)
 
 
 def _is_own(path: Path) -> bool:
@@ -55,7 +63,7 @@ def _user_socket() -> Path:
 
 
 def _is_system() -> bool:
-    return os.geteuid() == 0 or Path(os.environ.get("STATE_DIRECTORY", "")) == SYSTEM_STATE
+    return os.geteuid() == 0 or _is_own(SYSTEM_STATE)
 
 
 def _xdg(variable: str, default: str) -> Path:

@@ -12,7 +12,7 @@ T = TypeVar("T")
 
 _NO = ("off", "false", "no", "none")
 _YES = ("on", "true", "yes")
-_NUMBER = r"(\d+(?:\.\d+)?|\.\d+)"
+_NUMBER = r"(\d{1,15}(?:\.\d+)?|\.\d+)"
 _SECONDS = {"ms": 0.001, "": 1, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 
 

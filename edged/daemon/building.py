@@ -15,8 +15,9 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from edged.daemon.governor import Governor, JobDied, Observer
+from edged.daemon.governor import Governor, JobDied, Observer, once_more_if_killed
 from edged.daemon.preparing import PreparedModel
+from edged.daemon.waiting import to_the_end
 from edged.errors import JobFailed
 from edged.plan import Adjustments, LoadOptions, Plan, Segment, Verdict
 from edged.store.cache import Entry, Key, Miss
@@ -112,7 +113,7 @@ class Builder:
                 plan = await self._compile(order, folder, observer)
                 verdict = await self._verify(order, plan, observer)
                 if not (verdict.retry_with and attempts_left and self._adjust(order, verdict.retry_with)):
-                    return await asyncio.to_thread(self._keep, order, plan, verdict, folder)
+                    return await to_the_end(asyncio.to_thread(self._keep, order, plan, verdict, folder))
                 log.info("compiling again, as verification found: %s", verdict.detail)
         raise AssertionError("the last attempt always returns")
 
@@ -122,11 +123,11 @@ class Builder:
             plan = await self._compile(order, folder, observer, build=False, target=target)
         return replace(plan, segments=[replace(segment, model_file=None) for segment in plan.segments])
 
-    def forget(self, order: Order, engines: set[str]) -> None:
-        """Drops all that was learned about building this model, and these engines."""
+    def forget(self, order: Order, entries: set[str]) -> None:
+        """Drops all that was learned about building this model, and these entries of the cache."""
         self._store.notes.forget(order.ledger)
         self._store.notes.forget(order.demotion)
-        for digest in {order.key.digest, *engines}:
+        for digest in entries:
             self._store.cache.remove(digest)
 
     async def _compile(
@@ -188,7 +189,9 @@ class Builder:
             return Verdict(result="fails", detail=board_down.detail)
         ledger.begin(step)
         try:
-            verdict: Verdict = await self._governor.run_in_background("verification", lambda _: task, Verdict, observer)
+            verdict: Verdict = await once_more_if_killed(
+                lambda: self._governor.run_in_background("verification", lambda _: task, Verdict, observer)
+            )
         finally:
             ledger.end()
         return verdict
@@ -214,9 +217,8 @@ class Builder:
             segments = []
             for segment in plan.segments:
                 name = Path(segment.model_file).name if segment.model_file and segment.target == "fallback" else None
-                for file in (folder / name, folder / f"{name}.data") if name else ():
-                    if file.exists():
-                        shutil.move(file, kept)
+                for file in (folder / name, *folder.glob(f"{name}.data")) if name else ():
+                    shutil.move(file, kept)
                 segments.append(replace(segment, model_file=name, engine_file=None))
             compiled = Compiled(replace(plan, segments=segments), verdict, checksums)
             entry = self._store.cache.commit(order.key, kept, {_DESCRIPTION: msgspec.json.encode(compiled)})

@@ -6,14 +6,14 @@ import asyncio
 import contextlib
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from typing import Any, Protocol, TypeVar
 
 import msgspec
 
 from edged.board.memory import read_memory
 from edged.config.settings import Settings
-from edged.errors import JobFailed, OutOfMemory, error_from
+from edged.errors import JobFailed, OutOfMemory, StoreError, error_from
 from edged.limits import policy
 from edged.limits.cgroup import Delegation
 from edged.limits.child import LimitedChild
@@ -39,6 +39,16 @@ class JobDied(JobFailed):
         self.budget = budget
         if death.kind == "memory":
             self.code, self.http_status = OutOfMemory.code, OutOfMemory.http_status
+
+
+async def once_more_if_killed(job: Callable[[], Awaitable[T]]) -> T:
+    """For jobs that cannot do anything differently: memory may have been short only for a moment."""
+    try:
+        return await job()
+    except JobDied as died:
+        if died.death.kind != "memory":
+            raise
+    return await job()
 
 
 class Observer(Protocol):
@@ -131,7 +141,10 @@ class Governor:
     @contextlib.contextmanager
     def _child(self, memory: int, floor: int, *, lowest_priority: bool) -> Iterator[LimitedChild]:
         limits = Limits(memory, floor, self.settings.build.stall_timeout)
-        with self._store.scratch() as scratch:
+        with contextlib.ExitStack() as stack:
+            scratch = None
+            with contextlib.suppress(StoreError):  # A full or read-only disk must not stop the probe.
+                scratch = stack.enter_context(self._store.scratch())
             yield LimitedChild(limits, lowest_priority=lowest_priority, scratch=scratch, cgroup=self._delegation.folder)
 
     async def _run(

@@ -18,8 +18,6 @@ log = logging.getLogger(__name__)
 
 class Housekeeping:
     def __init__(self, store: Store, governor: Governor, roster: Roster) -> None:
-        # An unreadable record may name any stored file, so none is deleted while there is one.
-        self.registry_damaged = False
         self._store, self._governor, self._roster = store, governor, roster
         self._receiving = 0
 
@@ -29,13 +27,16 @@ class Housekeeping:
         self._receiving += 1
         try:
             yield
-        finally:
-            self._receiving -= 1
-            self._sweep_files()
+        except Exception:
+            self._received()
+            raise
+        # Not on cancellation: the daemon is stopping, a record may be half way to the disk, and the next start sweeps.
+        self._received()
 
     async def tidy(self) -> None:
         self._sweep_files()
-        if not self._receiving and not any(model.restoring for model in self._roster.models.values()):
+        # Otherwise a build is yet to end, and will tidy up then.
+        if self._knows_what_is_used():
             await self.prune(self._governor.settings.cache.max_size)
 
     async def items(self) -> list[CacheItem]:
@@ -47,6 +48,8 @@ class Housekeeping:
 
     async def prune(self, max_size: int) -> list[CacheItem]:
         entries = await asyncio.to_thread(self._store.cache.entries)
+        while not self._knows_what_is_used():
+            await self._roster.next_change().wait()
         # No await from here on: nothing may come into use between the choice and the removal.
         removed = self._store.cache.prune(entries, max_size, self._users().keys())
         if removed:
@@ -63,9 +66,16 @@ class Housekeeping:
                 item.damage, item.used_by = found.detail, self._users().get(digest, [])
         return list(known.values())
 
+    def _received(self) -> None:
+        self._receiving -= 1
+        self._sweep_files()
+
     def _sweep_files(self) -> None:
-        if not self._receiving and not self.registry_damaged:
-            self._store.blobs.keep_only({blob for model in self._roster.every_version() for blob in model.record.blobs})
+        if not self._receiving:
+            self._store.sweep_blobs(blob for model in self._roster.every_version() for blob in model.record.blobs)
+
+    def _knows_what_is_used(self) -> bool:
+        return all(model.looked_up or model.progress.status.ended for model in self._roster.every_version())
 
     def _users(self) -> dict[str, list[str]]:
         users: dict[str, list[str]] = {}

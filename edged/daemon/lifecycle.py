@@ -15,13 +15,14 @@ from edged.daemon.building import Builder, Order
 from edged.daemon.governor import Governor
 from edged.daemon.housekeeping import Housekeeping
 from edged.daemon.metrics import Metrics
-from edged.daemon.model import Model, backend_reason, describe, fallback_allowed, why_not_tensorrt
+from edged.daemon.model import Model, backend_reason, describe, fallback_allowed
 from edged.daemon.preparing import Preparer, provider_topic
 from edged.daemon.progress import BuildProgress
 from edged.daemon.roster import Roster
 from edged.daemon.runners import RunnerGone
-from edged.daemon.serving import Serving
+from edged.daemon.serving import Demand, Serving
 from edged.daemon.spawn import Spawned
+from edged.daemon.waiting import to_the_end
 from edged.errors import DeadlineExceeded, EdgedError, InvalidRequest, NotReady, StoreError
 from edged.status import ModelStatus
 from edged.store.layout import Store
@@ -86,7 +87,6 @@ class Lifecycle:
         records, damaged = self._store.registry.read()
         for path in damaged:
             log.error("%s is damaged; load its model again, then delete the file", path)
-        self.housekeeping.registry_damaged = bool(damaged)
         for record in records:
             self.roster.models[record.name] = self._new(record, restoring=True)
         return list(self.roster.models.values())
@@ -101,13 +101,16 @@ class Lifecycle:
     async def load(self, record: Record, instead_of: Model | None = None) -> ModelStatus:
         """Returns once the model answers. Until then, and on failure, an older one of that name goes on serving."""
         check_name(record.name)
+        await self._stop_builds(record.name, candidates_only=True)
         with self.roster.considering(self._new(record)) as model:
             async with self.roster.editing(record.name):
                 await self._prepare(model)
                 old = self.roster.models.get(record.name)
-                if old and old.serving and not fallback_allowed(model):
-                    await self._earn_place(model)
-                await self._install(model, instead_of)
+                displaces = old is not None and (old.serving is not None or old.restoring)
+                if displaces and not fallback_allowed(model):
+                    model.task = self.roster.in_background(self._build(model))
+                    await asyncio.wait([model.task])
+                await self._install(model, instead_of, at_least="an answer" if displaces else None)
         log.info("loaded %r", record.name)
         return self.status(record.name)
 
@@ -115,7 +118,7 @@ class Lifecycle:
         await self._stop_builds(name, candidates_only=True)
         async with self.roster.editing(name), self.roster.switching(name):
             model = self.roster.get(name)
-            await asyncio.to_thread(self._store.registry.remove, name)
+            await to_the_end(asyncio.to_thread(self._store.registry.remove, name))
             del self.roster.models[name]
             await self._stop_task(model)
             await self.placement.drop(name)
@@ -143,7 +146,8 @@ class Lifecycle:
                 await self._serving.choose_provider(model)
                 others = [other.cache_entries for other in self.roster.every_version() if other is not old]
                 if order := await self._order(model):
-                    await asyncio.to_thread(self._builder.forget, order, old.progress.engines.difference(*others))
+                    doomed = {order.key.digest, *old.progress.engines}.difference(*others)
+                    await to_the_end(asyncio.to_thread(self._builder.forget, order, doomed))
                 await self._install(model)
         return self.status(name)
 
@@ -193,27 +197,12 @@ class Lifecycle:
         if model.provider != "cpu" or model.record.options.require:
             await self._take_cached(model)
 
-    async def _earn_place(self, model: Model) -> None:
-        """Builds a version that may not answer on the fallback, before it replaces one that does answer."""
-        model.task = self.roster.in_background(self._build(model))
-        await asyncio.wait([model.task])
-        if why_not_tensorrt(model):
-            require = model.record.options.require
-            raise NotReady(f"--require {require} is not met, so the old version still serves: {backend_reason(model)}")
-
-    async def _install(self, model: Model, instead_of: Model | None = None) -> None:
+    async def _install(self, model: Model, instead_of: Model | None = None, at_least: Demand = None) -> None:
         async with self.roster.switching(model.name):
             old = self.roster.models.get(model.name)
             if instead_of not in (None, old):
                 return
-            try:
-                await self._serving.apply(model)
-                await asyncio.to_thread(self._store.registry.write, model.record)
-            except EdgedError:
-                await self._roll_back(model, old)
-                raise
-            self.roster.models[model.name] = model
-            self.roster.changed()
+            await to_the_end(self._take_over(model, old, at_least))
             if old and old.task is not asyncio.current_task():
                 await self._stop_task(old)
             self._start_build(model)
@@ -221,9 +210,19 @@ class Lifecycle:
             model.serving, model.restoring = None, True
             await self._serving.refresh(model)
 
+    async def _take_over(self, model: Model, old: Model | None, at_least: Demand) -> None:
+        try:
+            await self._serving.apply(model, at_least)
+            await asyncio.to_thread(self._store.registry.write, model.record)
+        except EdgedError:
+            await self._roll_back(model, old)
+            raise
+        self.roster.models[model.name] = model
+        self.roster.changed()
+
     async def _roll_back(self, model: Model, old: Model | None) -> None:
         registry = self._store.registry
-        if old is None:
+        if old is None or old.serving is None:
             await self.placement.drop(model.name)
         else:
             self.roster.in_background(self._serving.refresh(old))
@@ -250,6 +249,8 @@ class Lifecycle:
         if model.compiled is None and (order := await self._order(model)):
             model.order, model.demotion = order, self._store.notes.read(order.demotion, str)
             model.compiled = await self._builder.cached(order, model.progress)
+        model.looked_up = True
+        self.roster.changed()
 
     async def _build(self, model: Model) -> None:
         """The status shows the build's end only once the runner has followed it."""
@@ -321,9 +322,7 @@ class Lifecycle:
             with self.roster.considering(self._new(replace(old.record, seen_shapes=seen))) as model:
                 await self._prepare(model)
                 await self._build(model)
-                if objection := why_not_tensorrt(model):
-                    raise NotReady(objection[1])
-                await self._install(model, instead_of=old)
+                await self._install(model, instead_of=old, at_least="a plan")
         except EdgedError as error:
             old.widening_problem = str(error)
         finally:

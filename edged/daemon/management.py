@@ -92,7 +92,7 @@ class Management:
     async def _status(self, request: web.Request) -> web.Response:
         name = request.match_info["name"]
         if "settled" in request.query:
-            await self._lifecycle.settled(name)
+            await self._lifecycle.settled(name, _query(request, "timeout", values.duration))
         await self._lifecycle.placement.tally()
         return json_response(self._lifecycle.status(name))
 

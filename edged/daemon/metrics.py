@@ -116,8 +116,8 @@ class Metrics:
             for backend, buckets in totals.latency.items():
                 cumulative = list(zip(bounds, itertools.accumulate(buckets), strict=True))
                 latency.add_metric([name, backend], cumulative, totals.seconds[backend])
-            for reason, count in totals.fallbacks.items():
-                fallbacks.add_metric([name, reason], count)
+            for reason in sorted({"fault", "out_of_profile", *totals.fallbacks}):
+                fallbacks.add_metric([name, reason], totals.fallbacks[reason])
         yield from (requests, errors, latency, fallbacks)
 
 

@@ -27,6 +27,8 @@ class Model:
     # Why each provider before `provider` in the chain is not used.
     passed_over: dict[str, str] = field(default_factory=dict)
     order: Order | None = None
+    # Whether the cache has been asked for its plan, so that `cache_entries` has its engines.
+    looked_up: bool = False
     compiled: Compiled | None = None
     # How a build ended that left no plan, and why.
     no_plan: tuple[Literal["failed", "skipped"], str] | None = None

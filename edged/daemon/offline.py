@@ -61,9 +61,7 @@ class Offline:
             order = await self._order(files, options, choose_provider=True)
         finally:
             # The cache needs no copy of the user's files.
-            records, damaged = self._store.registry.read()
-            if not damaged:
-                self._store.blobs.keep_only({blob for record in records for blob in record.blobs})
+            self._store.sweep_blobs()
         if order.device.cannot_build:
             raise JobFailed(f"nothing can be built: {order.device.cannot_build}")
         compiled = await self._builder.cached(order, self._progress)

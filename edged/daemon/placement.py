@@ -14,6 +14,11 @@ from edged.errors import JobFailed, TooLarge
 
 _TALLY_PATIENCE = 1.0
 _DRAIN_PATIENCE = 10.0
+_STARTS = 3
+
+
+class NoRunner(JobFailed):
+    """Runners die before they are given any model, so no model is to blame."""
 
 
 class Placement:
@@ -36,7 +41,7 @@ class Placement:
         return sorted(runner.pid for runner in self._runners)
 
     async def offered(self) -> list[str]:
-        return await self._shared_runner().offered()
+        return await (await _started(self._shared_runner)).offered()
 
     def slot(self, name: str) -> int:
         if name not in self._slots:
@@ -48,8 +53,10 @@ class Placement:
 
     async def serve(self, order: Serve, *, isolated: bool) -> None:
         old = self._homes.get(order.name)
-        has_own = old is not None and old is not self._shared
-        runner = (old if old and has_own else self._start()) if isolated else self._shared_runner()
+        if isolated and old is not None and old is not self._shared:
+            runner = old
+        else:
+            runner = await _started(self._start if isolated else self._shared_runner)
         try:
             await runner.call(order)
         except BaseException:
@@ -111,7 +118,7 @@ class Placement:
         try:
             runner = RunnerHandle(spawned or spawn_runner(), start, self._on_notice, self._exited)
         except OSError as error:
-            raise JobFailed(f"a runner could not start: {error}") from error
+            raise NoRunner(f"a runner could not start: {error}") from error
         self._runners.add(runner)
         return runner
 
@@ -126,3 +133,14 @@ class Placement:
         settings = self._governor.settings
         limits = settings.limits
         return RunnerLimits(limits.request, settings.runtime.request_timeout, limits.connections, limits.queue)
+
+
+async def _started(start: Callable[[], RunnerHandle], tries: int = _STARTS) -> RunnerHandle:
+    runner = start()
+    try:
+        await runner.offered()
+    except RunnerGone as error:
+        if tries == 1:
+            raise NoRunner(str(error)) from error
+        return await _started(start, tries - 1)
+    return runner

@@ -8,10 +8,12 @@ import importlib.util
 import logging
 from dataclasses import dataclass, field
 from pathlib import Path
+from weakref import WeakValueDictionary
 
 import msgspec
 
-from edged.daemon.governor import Governor, JobDied
+from edged.daemon.governor import Governor, JobDied, once_more_if_killed
+from edged.daemon.waiting import to_the_end
 from edged.errors import NotReady, OutOfMemory, StoreError
 from edged.limits.policy import Death
 from edged.plan import Verdict
@@ -69,6 +71,7 @@ class Preparer:
         self._store = store
         self._governor = governor
         self._probing = asyncio.Lock()
+        self._preparing: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
     async def device(self) -> Device:
         async with self._probing:
@@ -76,7 +79,9 @@ class Preparer:
                 chain = self._governor.settings.fallbacks
                 task = ProbeTask(providers=chain, runtime=self._governor.runtime)
                 try:
-                    self.known_device = await self._governor.run_now("probing the device", task, Device, capped=False)
+                    self.known_device = await once_more_if_killed(
+                        lambda: self._governor.run_now("probing the device", task, Device, capped=False)
+                    )
                     self.in_doubt = False
                 except (JobDied, StoreError) as error:
                     self.in_doubt = True
@@ -89,6 +94,11 @@ class Preparer:
 
     async def prepare(self, record: Record, *, afresh: bool = False) -> PreparedModel:
         key = model_key(record)
+        # Or a second load of the same file would replace the entry while the first is opening it.
+        async with self._preparing.setdefault(key.digest, asyncio.Lock()):
+            return await self._find_or_make(record, key, afresh)
+
+    async def _find_or_make(self, record: Record, key: Key, afresh: bool) -> PreparedModel:
         entry = await asyncio.to_thread(self._store.cache.find, key)
         if isinstance(entry, Entry) and not (afresh and _CUT_SHORT in entry.manifest.checksums):
             facts = entry.described(_DESCRIPTION, Prepared)
@@ -124,7 +134,9 @@ class Preparer:
                 runtime=self._governor.runtime,
             )
             try:
-                verdict = await self._governor.run_now(f"checking the model on {provider}", task, Verdict)
+                verdict = await once_more_if_killed(
+                    lambda: self._governor.run_now(f"checking the model on {provider}", task, Verdict)
+                )
             except (JobDied, OutOfMemory) as error:
                 return Verdict(result="fails", detail=str(error))
             if verdict.result != "fails":
@@ -158,7 +170,7 @@ class Preparer:
                         continue
                     raise
                 files = {_DESCRIPTION: msgspec.json.encode(facts)} | ({_CUT_SHORT: b""} if guesses.fatal else {})
-                entry = await asyncio.to_thread(self._store.cache.commit, key, folder, files)
+                entry = await to_the_end(asyncio.to_thread(self._store.cache.commit, key, folder, files))
                 return PreparedModel(entry.folder, facts)
 
 

@@ -44,6 +44,7 @@ class Roster:
             yield candidate
         finally:
             self.candidates.discard(candidate)
+            self.changed()
 
     def editing(self, name: str) -> asyncio.Lock:
         """Held for the whole of a load, an unload or a rebuild."""

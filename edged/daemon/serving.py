@@ -7,6 +7,7 @@ import contextlib
 import logging
 import time
 from collections.abc import Callable
+from typing import Literal
 
 from msgspec.structs import replace
 
@@ -14,17 +15,20 @@ from edged.control import Counts, Fault, Lost, Missed, News
 from edged.daemon import blame
 from edged.daemon.governor import Governor
 from edged.daemon.metrics import Metrics
-from edged.daemon.model import Model, serve_order
-from edged.daemon.placement import Placement
+from edged.daemon.model import Model, backend_reason, serve_order
+from edged.daemon.placement import NoRunner, Placement
 from edged.daemon.preparing import Preparer
 from edged.daemon.roster import Roster
 from edged.daemon.runners import Exit, RunnerGone
 from edged.daemon.spawn import Spawned
-from edged.errors import EdgedError, OutOfMemory, StoreError
+from edged.errors import EdgedError, NotReady, OutOfMemory, StoreError
 from edged.store.cache import are_intact
 from edged.store.layout import Store
 
 log = logging.getLogger(__name__)
+
+# What a new version must offer in order to replace the old one.
+Demand = Literal["an answer", "a plan"] | None
 
 
 class Serving:
@@ -51,7 +55,7 @@ class Serving:
                 model.passed_over[provider] = "the installed onnxruntime does not offer it"
         model.provider, model.provider_verdict = await self._preparer.first_provider(model.prepared, model.passed_over)
 
-    async def apply(self, model: Model) -> None:
+    async def apply(self, model: Model, at_least: Demand = None) -> None:
         """Has a runner serve the model in the best way that opens. The caller holds `switching`.
 
         If it raises, whatever a runner held under that name is untouched.
@@ -60,9 +64,13 @@ class Serving:
         if model.provider in model.passed_over:
             await self.choose_provider(model)
         while (order := serve_order(model, self.placement.slot(model.name))) is not None:
+            if at_least == "a plan" and not order.plan:
+                raise NotReady(order.reason)
             try:
                 await self.placement.serve(order, isolated=model.record.options.isolate or model.quarantined)
                 break
+            except NoRunner:
+                raise
             except RunnerGone as error:
                 deaths += not order.plan
                 if order.plan:
@@ -81,6 +89,9 @@ class Serving:
                     model.passed_over[order.provider] = str(error)
                     await self.choose_provider(model)
         else:
+            if at_least:
+                unmet = f"--require {model.record.options.require} is not met"
+                raise NotReady(f"{unmet}, so the old version still serves: {backend_reason(model)}")
             await self.placement.drop(model.name)
         model.serving, model.restoring, model.resident, model.failure = order, False, True, None
         self._roster.changed()
@@ -88,7 +99,8 @@ class Serving:
     async def refresh(self, model: Model) -> None:
         """As `apply`, for a model on the roster: a failure goes to its status."""
         async with self._roster.switching(model.name):
-            if not self._roster.holds(model):
+            # One with no provider has failed or is being restored, and there is nothing to serve yet.
+            if not self._roster.holds(model) or not (model.provider or model.record.set_aside):
                 return
             try:
                 await self.apply(model)

@@ -22,6 +22,7 @@ NAME = "{name:[^/]+}"
 # What asyncio reads at once. Joining such pieces would make the heap grow and shrink on every request.
 _CHUNK = 1 << 18
 _LONGEST_LINE = 1 << 20
+_ROOM_DELAY = 0.05
 _SHUTDOWN_PATIENCE = 2.0
 # aiohttp logs a traceback for each malformed request, which any client could fill the journal with.
 _QUIET = logging.getLogger(__name__ + ".parser")
@@ -74,6 +75,7 @@ class Listener:
         self._settings, self._guard = settings, guard
         self._active: set[object] = set()
         self._server: asyncio.AbstractServer | None = None
+        self._making_room: asyncio.TimerHandle | None = None
 
         @web.middleware
         async def middleware(request: web.Request, handler: Handler) -> web.StreamResponse:
@@ -96,15 +98,19 @@ class Listener:
             await self._runner.cleanup()
 
     def _accept(self) -> Any:
-        server = self._runner.server
-        assert server is not None
-        connections = [connection for connection in server.connections if connection.connected]
-        # Idle connections give way, oldest first, so that nobody can lock others out by sitting on them.
-        if len(connections) >= self._settings().limits.connections:
-            idle = next((connection for connection in connections if connection not in self._active), None)
-            if idle is not None:
-                idle.force_close()
-        return server()
+        assert self._runner.server is not None
+        # Later, as a burst of connections is accepted before any of them is counted.
+        if self._making_room is None:
+            self._making_room = asyncio.get_running_loop().call_later(_ROOM_DELAY, self._make_room)
+        return self._runner.server()
+
+    def _make_room(self) -> None:
+        """Idle connections give way, oldest first, so that nobody can lock others out by sitting on them."""
+        self._making_room, server = None, self._runner.server
+        connections = [each for each in server.connections if each.connected] if server else []
+        excess = max(0, len(connections) - self._settings().limits.connections)
+        for idle in [each for each in connections if each not in self._active][:excess]:
+            idle.force_close()
 
     async def _handle(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         self._active.add(request.protocol)

@@ -26,7 +26,9 @@ _LONGEST_LINE = 1 << 28
 class LimitedChild:
     """The program gets one line on stdin, once its limits are in place. Each line that it prints is progress."""
 
-    def __init__(self, limits: Limits, *, lowest_priority: bool, scratch: Path, cgroup: Path | None = None) -> None:
+    def __init__(
+        self, limits: Limits, *, lowest_priority: bool, scratch: Path | None, cgroup: Path | None = None
+    ) -> None:
         self.limits = limits
         self.resident = 0
         self.peak = 0
@@ -41,7 +43,9 @@ class LimitedChild:
     async def run(self, command: Sequence[str], request: bytes, on_line: Callable[[bytes], None]) -> Death | None:
         """None if the program exited with status 0."""
         # /tmp may be RAM, and a killed child cannot clean up after itself.
-        pipe, environment = asyncio.subprocess.PIPE, child_environment() | {"TMPDIR": str(self._scratch)}
+        pipe, environment = asyncio.subprocess.PIPE, child_environment()
+        if self._scratch:
+            environment["TMPDIR"] = str(self._scratch)
         process = await asyncio.create_subprocess_exec(
             *command, stdin=pipe, stdout=pipe, stderr=pipe, env=environment, cwd="/", limit=_LONGEST_LINE
         )

@@ -7,7 +7,7 @@ import fcntl
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from edged.errors import StoreError
@@ -59,6 +59,12 @@ class Store:
             yield folder
         finally:
             shutil.rmtree(folder, ignore_errors=True)
+
+    def sweep_blobs(self, spare: Iterable[str] = ()) -> None:
+        """Removes the files that no record names. A damaged record may name any, so then all stay."""
+        records, damaged = self.registry.read()
+        if not damaged:
+            self.blobs.keep_only({*spare, *(blob for record in records for blob in record.blobs)})
 
     def _set_up(self) -> None:
         stamp = self.root / "format"

@@ -46,9 +46,9 @@ class Registry:
         self.folder = folder
 
     def read(self) -> tuple[list[Record], list[Path]]:
-        """The records, oldest first, and the files that cannot be read as one."""
+        """The records, and the files that cannot be read as one."""
         records, damaged = [], []
-        for path in sorted(self.folder.glob("*.json"), key=lambda path: path.stat().st_mtime):
+        for path in sorted(self.folder.glob("*.json")):
             if record := read_json(path, Record):
                 records.append(record)
             else:

@@ -74,6 +74,7 @@ def test_ordinary_variants_mean_the_same(read, content):
         ("cache:\n  max_size: 1G\ncache.max_size: 2G", "line 3: .*already set on line 2"),
         ("build:\n  memory_limit: lots", "line 2: build.memory_limit is 'lots'; expected a size.*or auto"),
         ("build:\n  memory_limit: 2048", "with its unit"),
+        ("cache:\n  max_size: " + "9" * 400 + "G", "expected a size"),
         ("build:\n  memory_limit: 1,5G", "expected a size"),
         ("build:\n  memory_limit: [2G]", "should be a single value"),
         ("build:\n\tmemory_limit: 2G", "line 2: .*spaces, not tabs"),

@@ -71,6 +71,29 @@ def test_the_cache_keeps_to_its_size_but_spares_what_is_in_use(start_daemon, tmp
     assert sorted((item["kind"], item["used_by"]) for item in items) == [
         (kind, ["times2"]) for kind in ("engine", "model", "plan")
     ]
+    daemon.restart().http("POST", "/v1/cache/prune")
+    assert daemon.built("times2")["build"]["cached"] == 1
+
+
+def test_a_stop_in_mid_swap_keeps_the_files_of_whichever_version_is_recorded(start_daemon, saboteur, tmp_path):
+    daemon = start_daemon({"providers": "cpu"}, saboteur.env)
+    daemon.client.load(scaler(tmp_path, 2), "m")
+    saboteur.stop_while_recording()
+    daemon.ctl("load", scaler(tmp_path, 3), "--name", "m")
+    assert daemon.process.wait() == 0
+    shutil.rmtree(daemon.state / "cache")
+    assert factor_of(daemon.start().client, "m") == 3
+
+
+def test_a_model_that_cannot_be_restored_says_why_until_it_is_loaded_again(plain, tmp_path):
+    plain.client.load(scaler(tmp_path, 2))
+    plain.stop()
+    shutil.rmtree(plain.state / "cache")
+    next(plain.state.glob("blobs/*")).write_bytes(b"rot")
+    status = plain.start().json("cancel", "times2")
+    assert (status["state"], "is damaged; load the model again" in status["backend_reason"]) == ("failed", True)
+    plain.client.load(scaler(tmp_path, 2))
+    assert factor_of(plain.client, "times2") == 2
 
 
 def test_a_full_disk_refuses_a_load_and_loses_nothing(plain, tmp_path):

@@ -12,6 +12,7 @@ import numpy as np
 import onnx
 import pytest
 
+from edged.cli.private import lasting_state
 from edged.errors import InvalidModel, InvalidRequest
 from tests.support.daemon import Daemon, edgectl
 from tests.support.graphs import run
@@ -190,6 +191,13 @@ def test_plan_build_and_run_need_no_daemon(tmp_path):
     assert np.load(tmp_path / "out.npz")["y"].shape == (1, 8, 8, 8)
     assert engines == {path: path.stat().st_ino for path in tmp_path.glob("edged/cache/*/engine.plan")}
     assert len(engines) == 2
+
+
+def test_two_private_runs_at_once_do_not_collide(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    with lasting_state() as first, lasting_state() as second:
+        assert first == tmp_path / "edged" != second
+    assert (first.exists(), second.exists()) == (True, False)
 
 
 def test_repair_writes_a_standard_file_and_never_the_original(tmp_path):

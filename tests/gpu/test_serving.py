@@ -169,6 +169,14 @@ def test_a_slower_plan_serves_only_where_it_is_required(daemon, device, model_fi
         answered_by(daemon, 6)
 
 
+def test_a_required_plan_that_does_not_open_leaves_the_old_version_serving(daemon, device, model_file):
+    daemon.client.load(model_file, shapes=BATCHES, wait=True)
+    device.inject("load", "oom", times=None, in_jobs=False)
+    with pytest.raises(NotReady, match="the old version still serves"):
+        daemon.client.load(model_file, shapes=BATCHES, precision="fp32", require="tensorrt")
+    assert answered_by(daemon) == "tensorrt"
+
+
 def test_a_provider_that_is_wrong_is_passed_over_and_cannot_be_required(start_daemon, device, model_file):
     device.set(wrong=["provider"])
     daemon = start_daemon({"providers": "[cuda, cpu]"}, device.env)

@@ -22,6 +22,9 @@ class Saboteur:
         """Signals a job just as it is about to build an engine."""
         self._order("build", signal_name, first, last)
 
+    def stop_while_recording(self):
+        self._order("record", "SIGTERM", 1, 1)
+
     def calls(self, site):
         with (self.folder / site).open() as file:
             fcntl.flock(file, fcntl.LOCK_SH)

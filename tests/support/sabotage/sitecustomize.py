@@ -6,8 +6,9 @@ import json
 import os
 import pathlib
 import signal
+import time
 
-from edged.store import blobs, durable, ledger
+from edged.store import blobs, durable, ledger, registry
 
 _FOLDER = pathlib.Path(os.environ["SABOTAGE"])
 _DAEMON = int(os.environ.get("EDGED_SUPERVISOR_PID", os.getpid()))
@@ -45,6 +46,14 @@ def _begin(self, step, real=ledger.Ledger.begin):
         os.kill(os.getpid(), getattr(signal, fault))
 
 
+def _write_record(self, record, real=registry.Registry.write):
+    if _due("record"):
+        os.kill(_DAEMON, signal.SIGTERM)
+        time.sleep(6)  # A disk so slow that the daemon gives up on the request.
+    real(self, record)
+
+
+registry.Registry.write = _write_record
 os.fsync = _disk(os.fsync)
 blobs.write_all = durable.write_all = _disk(durable.write_all)
 pathlib.Path.replace = _disk(pathlib.Path.replace)
