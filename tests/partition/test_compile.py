@@ -7,6 +7,7 @@ from pathlib import Path
 
 import msgspec
 import numpy as np
+import onnx
 import pytest
 from msgspec.structs import replace
 
@@ -99,6 +100,15 @@ def test_outputs_that_are_inputs_or_constants(tmp_path):
         k = Constant<value=float[1] {7}>()  y = Add(x, w) }"""
     plan = compiled(tmp_path, parse(text, w=seeded(2)))
     assert len(plan.engines) == 1 and {spec.name for spec in plan.engines[0].outputs} == {"w", "k", "y"}
+
+
+def test_nodes_from_the_bodies_of_an_operators_definition_get_names(tmp_path):
+    """Pack is newer than the runtime, and ONNX defines it with an If whose nodes are unnamed."""
+    newest = onnx.defs.onnx_opset_version()
+    text = "y = Pack<bits=3>(x)" if onnx.defs.has("Pack") else "y = Identity(x)"
+    model = parse(f"(uint8[8] x) => (uint8[?] y) {{ {text} }}", opset=newest)
+    names = [name for segment in Compilation(tmp_path, model).run().segments for name in segment.nodes]
+    assert all(names) and len(set(names)) == len(names) > 0
 
 
 def test_a_model_with_no_nodes_has_no_segments(tmp_path):

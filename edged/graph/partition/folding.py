@@ -17,7 +17,7 @@ from edged.graph.partition.editing import free_names, set_nodes
 from edged.graph.partition.flow import Flow
 from edged.graph.partition.slices import run_in_slices
 from edged.graph.partition.types import Sizes, Values, dtype_of, fixed_shape, infer, is_consistent, sizes_of
-from edged.graph.repair.names import defined, rename
+from edged.graph.repair.names import defined, name_nodes, rename
 from edged.graph.unstable import draws_at_random
 from edged.graph.walk import bodies
 from edged.graph.weights import inline_limit, point_at, to_array
@@ -171,6 +171,7 @@ def _take_branches(graph: GraphProto) -> list[str]:
         for value, output in zip(branch.output, node.output, strict=True):
             nodes.append(helper.make_node("Identity", [value.name], [output], names.fresh(f"{node.name}/result")))
     set_nodes(graph, nodes)
+    list(name_nodes(graph))
     _lift_constants(graph)
     return list(decided)
 

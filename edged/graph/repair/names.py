@@ -59,11 +59,11 @@ def rename(graph: GraphProto, new: Mapping[str, str]) -> None:
 
 def repair(model: ModelProto) -> Iterator[Repair]:
     model.graph.name = model.graph.name or "model"
-    yield from _name_nodes(model.graph)
+    yield from name_nodes(model.graph)
     yield from _name_values(model.graph, frozenset(), value_names(model.graph))
 
 
-def _name_nodes(graph: GraphProto) -> Iterator[Repair]:
+def name_nodes(graph: GraphProto) -> Iterator[Repair]:
     names, seen = Names(node.name for node in all_nodes(graph)), set()
     for index, node in enumerate(all_nodes(graph)):
         # protobuf gives bytes for a name that is not UTF-8.

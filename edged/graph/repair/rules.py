@@ -85,6 +85,8 @@ def _rewrite(
         except NeedsOpset as need:
             newest = need.version if need.version < version else newest
             version, causes = need.version, [*causes, need.node]
+    # An operator's definition may bring bodies whose nodes have no names, which the user need not hear of.
+    list(names.name_nodes(model.graph))
     used = {"", *(node.domain for node in all_nodes(model.graph))}
     model.ClearField("opset_import")
     for domain in (domain for domain in edit.opsets if domain in used):

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Collection, Mapping
 
 from edged.compiler.oracle import Oracle, Refusals
-from edged.errors import OutOfMemory
+from edged.errors import EdgedError, OutOfMemory
 from edged.graph.partition.flow import Piece
 from edged.graph.partition.placement import Layout
 from edged.jobs.compilation.drawings import Drafter
@@ -38,6 +38,8 @@ class ParserRounds:
                 found = {index: why for piece in layout.engines for index, why in self._objections(piece).items()}
                 if not found:
                     break
+                if found.keys() <= reasons.keys():
+                    raise EdgedError(f"the parser keeps refusing what is in no engine: {next(iter(found.values()))}")
                 reasons |= found
                 self.refused |= found.keys()
                 # The parser stops at its first refusal, so a hundred like nodes would take a hundred rounds.
