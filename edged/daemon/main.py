@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import functools
+import os
 import resource
 import signal
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 from edged.config import places
@@ -65,12 +68,25 @@ def _run(arguments: argparse.Namespace) -> None:
         systemd.check_bindings()
         systemd.set_up_logging()
         with sockets.unix_socket(arguments.socket or places.daemon_socket()) as sock:
-            from edged.daemon.server import Server
+            with _without_certificates():
+                from edged.daemon.server import Server
 
             async def serve() -> None:
                 await Server(settings, reread, store, delegation, runner).run(sock)
 
             asyncio.run(serve())
+
+
+@contextlib.contextmanager
+def _without_certificates() -> Iterator[None]:
+    """On import, aiohttp spends 50 ms and 2 MiB reading them all, for a client that edged never uses."""
+    before = os.environ.get("SSL_CERT_FILE")
+    os.environ["SSL_CERT_FILE"] = os.devnull
+    yield
+    if before is None:
+        del os.environ["SSL_CERT_FILE"]
+    else:
+        os.environ["SSL_CERT_FILE"] = before
 
 
 if __name__ == "__main__":

@@ -82,6 +82,9 @@ def why_not_tensorrt(model: Model) -> tuple[str, str] | None:
         return "needs_sample", f"engines are built but unverified ({verdict.detail}); load the model with --sample"
     if model.demotion:
         return "demoted", f"the plan was demoted: {model.demotion}; `edgectl rebuild` tries again"
+    mixed = len(compiled.plan.engines) < len(compiled.plan.segments)
+    if mixed and model.record.options.require == "cuda" and model.provider != "cuda":
+        return "unsupported", f"the plan's fallback segments would run on {model.provider}"
     # Whoever requires TensorRT has chosen it over the faster fallback.
     if verdict.slower and model.record.options.require != "tensorrt":
         times = f"{1e3 * (verdict.plan_seconds or 0):.3g} ms against {1e3 * (verdict.fallback_seconds or 0):.3g} ms"

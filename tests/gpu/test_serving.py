@@ -177,6 +177,12 @@ def test_a_required_plan_that_does_not_open_leaves_the_old_version_serving(daemo
     assert answered_by(daemon) == "tensorrt"
 
 
+def test_engines_around_a_cpu_segment_do_not_meet_a_requirement_of_cuda(start_daemon, device, model_file):
+    daemon = start_daemon({"providers": "[tensorrt, cpu]"}, device.env)
+    with pytest.raises(NotReady, match="fallback segments would run on cpu"):
+        daemon.client.load(model_file, shapes=BATCHES, require="cuda")
+
+
 def test_a_provider_that_is_wrong_is_passed_over_and_cannot_be_required(start_daemon, device, model_file):
     device.set(wrong=["provider"])
     daemon = start_daemon({"providers": "[cuda, cpu]"}, device.env)
