@@ -3,6 +3,7 @@ import numpy as np
 import pytest
 
 from edged.graph.cpu import CpuError, CpuSession
+from edged.tasks import Progress
 from tests.support.graphs import parse, run, seeded, value
 from tests.support.preparing import Preparation, refusal, repaired
 
@@ -238,5 +239,5 @@ def test_a_healthy_model_is_left_alone_and_costs_one_session_and_one_run():
     model.graph.value_info.append(value("t", "float[1,2]"))
     done = repaired(model)
     assert not done.result.repairs and list(done.model.graph.node) == list(model.graph.node)
-    phases = [event.phase.split()[0] for event in done.events]
+    phases = [event.phase.split()[0] for event in done.events if isinstance(event, Progress)]
     assert (phases.count("opening"), phases.count("running"), phases.count("comparing")) == (1, 1, 0)
