@@ -5,7 +5,7 @@ from onnx import helper
 from edged.graph.cpu import CpuSession
 from edged.graph.repair.runtime import usable_opset
 from tests.support.graphs import parse, run, seeded
-from tests.support.preparing import refusal, repaired
+from tests.support.preparing import Preparation, refusal, repaired
 
 X = seeded(1, 2, 4, 4)
 
@@ -151,3 +151,13 @@ def test_no_opset_at_all_is_refused():
     CpuSession(model)
     model.ClearField("opset_import")
     assert "no opset" in refusal(model)
+
+
+@pytest.mark.parametrize("opset", [17, 18, 20])
+@pytest.mark.parametrize("scales", [2, 4])
+def test_the_number_of_scales_says_which_group_normalization_is_meant(opset, scales):
+    text = "(float[1,4,8] x) => (float[1,4,8] y) { y = GroupNormalization<num_groups=2>(x, g, g) }"
+    groups, scale = X.reshape(1, 2, 16), seeded(scales)
+    normal = (groups - groups.mean(2, keepdims=True)) / np.sqrt(groups.var(2, keepdims=True) + 1e-5)
+    want = (normal.reshape(1, scales, -1) + 1) * scale[:, None]
+    Preparation(parse(text, opset=opset, g=scale)).check(want.reshape(1, 4, 8), x=X.reshape(1, 4, 8))

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from onnx import NodeProto
+from onnx import NodeProto, TypeProto
 from onnx.defs import OpSchema
 
 from edged.graph.repair import newer_operators, numbers
@@ -32,6 +32,8 @@ def is_current(node: NodeProto, opset: int) -> bool:
     """Also looks for old forms that the schema alone lets through."""
     if node.op_type == "Resize" and opset >= 11 and len(node.input) == 2:
         return False
+    if node.op_type == "GroupNormalization" and opset < _REDEFINED[node.op_type]:
+        return False
     if node.op_type == "Split" and opset >= 18 and not padded(node.input, 2)[1]:
         return "num_outputs" in attributes_of(node)
     if node.op_type == "GridSample" and attributes_of(node).get("mode", "nearest") != "nearest":
@@ -43,6 +45,8 @@ def apply(node: NodeProto, edit: Editor) -> Change | None:
     if node.domain or not versions(node.op_type) or (edit.written_for == edit.opset and is_current(node, edit.opset)):
         return None
     written = _written_for(node, edit.written_for)
+    if node.op_type == "GroupNormalization" and _scales_each_channel(node, edit):
+        written = max(written, _REDEFINED[node.op_type])
     if written > edit.opset:
         if written > edit.newest_opset:
             return newer_operators.lower(node, written, edit)
@@ -52,7 +56,7 @@ def apply(node: NodeProto, edit: Editor) -> Change | None:
             node, f"changes its meaning in opset {edit.opset}, which other nodes need", "export the model at that opset"
         )
     if node.op_type in _SOFTMAXES and written < 13 <= edit.opset:
-        _flat_softmax(node, edit)
+        flat_softmax(node, edit)
     elif not _update(node, written, edit):
         return None
     return Change(RULE, f"rewrote {node.op_type} in the form of opset {edit.opset}")
@@ -65,7 +69,13 @@ def _written_for(node: NodeProto, declared: int) -> int:
     return max((version for version in versions(node.op_type) if version <= fitting), default=fitting)
 
 
-def _flat_softmax(node: NodeProto, edit: Editor) -> None:
+def _scales_each_channel(node: NodeProto, edit: Editor) -> bool:
+    """The first GroupNormalization had one scale for each group, and its successor has one for each channel."""
+    scale = edit.scope.types.get(padded(node.input, 2)[1], TypeProto())
+    return any(size.dim_value > attributes_of(node)["num_groups"] for size in scale.tensor_type.shape.dim)
+
+
+def flat_softmax(node: NodeProto, edit: Editor) -> None:
     """Before opset 13, these ran over all the axes from `axis` on."""
     source, axis = node.input[0], attributes_of(node).get("axis", 1)
     if axis in (-1, (edit.rank(source) or 0) - 1):

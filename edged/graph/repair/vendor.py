@@ -9,6 +9,7 @@ from edged.graph.repair import (
     attention,
     efficient_nms,
     gelu,
+    gpu_fusions,
     layer_norm,
     unfuse_conv,
     unfuse_gemm,
@@ -37,11 +38,16 @@ _RULES: dict[tuple[str, str], tuple[Rule, int]] = {
     (_MICROSOFT, "EmbedLayerNormalization"): (layer_norm.embed, 7),
     (_MICROSOFT, "Attention"): (attention.packed, 2),
     (_MICROSOFT, "MultiHeadAttention"): (attention.separate, 3),
-    ("", "SimplifiedLayerNormalization"): (layer_norm.simplified, 2),
+    (_MICROSOFT, "BiasAdd"): (gpu_fusions.bias_add, 3),
+    (_MICROSOFT, "BiasSoftmax"): (gpu_fusions.bias_softmax, 2),
+    (_MICROSOFT, "BiasSplitGelu"): (gpu_fusions.bias_split_gelu, 2),
+    (_MICROSOFT, "GroupNorm"): (gpu_fusions.group_norm, 3),
+    (_MICROSOFT, "SkipGroupNorm"): (gpu_fusions.group_norm, 4),
+    **{(domain, "SimplifiedLayerNormalization"): (layer_norm.simplified, 2) for domain in ("", _MICROSOFT)},
     **{(_MICROSOFT, name): (unfuse_matmul.apply, 2) for name in ("FusedMatMul", "TransposeMatMul")},
     **{(_MICROSOFT, f"{name}Gelu"): (gelu.apply, 1) for name in ("", "Bias", "Fast", "GemmFast", "Quick")},
     **{(_MICROSOFT, f"Skip{name}LayerNormalization"): (layer_norm.skip, 3) for name in ("", "Simplified")},
-    **{(_MICROSOFT, name): (_twin, 1) for name in ("GatherND", "GridSample", "Trilu")},
+    **{(_MICROSOFT, name): (_twin, 1) for name in ("GatherND", "GridSample", "LayerNormalization", "Trilu")},
     **{
         ("", name): (activations.experimental, 1)
         for name in ("Affine", "ImageScaler", "ParametricSoftplus", "Scale", "ScaledTanh")
