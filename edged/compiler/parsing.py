@@ -88,9 +88,12 @@ def _refusals(library: Library, parser: Any, graph: GraphProto) -> Refusals:
             same = (other for other in graph.node if other.op_type == node.op_type)
             nodes |= {other.name: f"TensorRT has no {node.op_type} operator" for other in same}
         else:
-            words = "it lacks an operator that this node needs" if words == "false" else words
+            if _is_unknown_operator(words):
+                name = library.error_node_name(error)
+                kinds = [inner.op_type for inner in with_nested(node) if inner.name == name != node.name]
+                words = f"it has no {kinds[0]} operator" if kinds else "it lacks an operator that this node needs"
             nodes.setdefault(node.name, f"TensorRT refuses this {node.op_type}: {words}")
-    return Refusals(nodes, tensors, None if nodes or tensors else shortened(unplaced))
+    return Refusals(nodes, tensors, None if nodes or tensors else f"TensorRT refuses it: {shortened(unplaced)}")
 
 
 def _is_unknown_operator(words: str) -> bool:

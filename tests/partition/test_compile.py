@@ -169,6 +169,31 @@ def test_what_the_parser_refuses_is_rewritten(tmp_path):
     assert (layout(plan), [repair.rule for repair in plan.rewrites]) == ("a y", ["unpack-sequences"])
 
 
+def test_a_position_counted_from_a_sequences_length_needs_no_fallback(tmp_path):
+    text = """(float[3,2] x) => (float[1,2] y) {
+        s = SplitToSequence(x)  n = SequenceLength(s)  i = Sub(n, one)  a = SequenceAt(s, i)  y = Relu(a) }"""
+    assert layout(compiled(tmp_path, parse(text, one=np.int64(1)))) == "a y"
+
+
+@pytest.mark.parametrize(("limits", "goes_on"), [('n, ""', "Identity(c)"), ('"", yes', "Less(i, n)")])
+def test_a_loop_without_a_count_or_a_condition_is_an_engine(tmp_path, limits, goes_on):
+    text = f"""(float[2] x) => (float[2] y) {{ y = Loop({limits}, x) <body = round (int64 i, bool c, float[2] s)
+        => (bool d, float[2] t) {{ d = {goes_on}  t = Add(s, x) }}> }}"""
+    plan = compiled(tmp_path, parse(text, n=np.int64(3), yes=np.True_))
+    assert (layout(plan), [repair.rule for repair in plan.rewrites]) == ("y", ["loop-limits"])
+
+
+def test_the_reason_names_the_operator_that_a_body_lacks(tmp_path):
+    text = """(float[2,2] x, bool c) => (float y) { y = If(c) <then_branch = a () => (float d) { d = Det(x) },
+        else_branch = b () => (float m) { m = ReduceMax<keepdims=0>(x) }> }"""
+    assert reasons(compiled(tmp_path, parse(text))) == {"y": "TensorRT refuses this If: it has no Det operator"}
+
+
+def test_a_refusal_that_names_no_node_still_says_who_refused(tmp_path):
+    text = '(float[2] x) => (float[2] y) { y = ScatterElements<reduction="add">(x, i, x) }'
+    assert reasons(compiled(tmp_path, parse(text, i=np.array([0, 0]))))["y"].startswith("TensorRT refuses ")
+
+
 def test_many_refusals_of_a_kind_leave_no_swarm_of_engines(tmp_path):
     steps = " ".join(f"r{n} = Relu(t{n})  t{n + 1} = LpPool<kernel_shape=[1,1], p=3>(r{n})" for n in range(60))
     job = Compilation(tmp_path, parse(f"(float[1,1,4,4] t0) => (float[1,1,4,4] t60) {{ {steps} }}"))

@@ -54,6 +54,11 @@ def test_composite_layers_are_expanded(call, opset):
         "s = SplitToSequence<axis=-1>(x)  y = SequenceAt(s, two)",
         "s = SplitToSequence<axis=2>(x, four)  y = SequenceAt(s, two)",
         "s = SplitToSequence<axis=2>(x, sizes)  y = SequenceAt(s, last)",
+        "s = SplitToSequence<axis=1>(x, three)  y = SequenceAt(s, last)",
+        "s = SplitToSequence<axis=1, keepdims=0>(x)  y = ConcatFromSequence<axis=0, new_axis=1>(s)",
+        "s = SplitToSequence<axis=2>(x, sizes)  e = SequenceErase(s)  y = ConcatFromSequence<axis=2>(e)",
+        "s = SplitToSequence<axis=1>(x)  e = SequenceErase(s, two)  y = SequenceAt(e, two)",
+        "n = Neg(x)  s = SequenceConstruct(x, x)  e = SequenceInsert(s, n, last)  y = ConcatFromSequence<axis=0>(e)",
         "n = Neg(x)  s = SequenceConstruct(x, n)  y = SequenceAt(s, last)",
         "n = Neg(x)  s = SequenceConstruct(x, n)  y = ConcatFromSequence<axis=1>(s)",
         "n = Neg(x)  e = SequenceEmpty()  f = SequenceInsert(e, n)  s = SequenceInsert(f, x)"
@@ -62,10 +67,17 @@ def test_composite_layers_are_expanded(call, opset):
 )
 def test_sequences_are_unpacked(body):
     numbers = {"last": np.int64(-1), "two": np.int64(2), "four": np.int64(4), "sizes": np.array([2, 3, 4])}
-    model = rewritten(body, "unpack-sequences", **numbers)
+    model = rewritten(body, "unpack-sequences", three=np.int64(3), **numbers)
     assert not any("Sequence" in node.op_type for node in model.graph.node)
 
 
 def test_no_rule_fits_a_position_that_comes_from_the_request():
     model = parse("(float[4] x, int64 i) => (float[1] y) { s = SplitToSequence(x)  y = SequenceAt(s, i) }")
+    assert rules_for(Flow(model), infer(model), [0, 1]) == []
+
+
+@pytest.mark.parametrize("use", ["SequenceAt(s, last)", "ConcatFromSequence<axis=0>(s)"])
+def test_no_rule_counts_the_parts_of_an_open_size(use):
+    text = f"(float[N] x) => (float[?] y) {{ s = SplitToSequence(x, two)  y = {use} }}"
+    model = parse(text, two=np.int64(2), last=np.int64(-1))
     assert rules_for(Flow(model), infer(model), [0, 1]) == []

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import functools
+import math
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
@@ -12,18 +14,25 @@ from onnx import NodeProto, TensorProto, helper, numpy_helper
 from edged.graph.partition.editing import free_names, set_nodes
 from edged.graph.partition.flow import Flow
 from edged.graph.partition.types import Values, sizes_of
+from edged.graph.repair.editor import padded
 from edged.graph.repair.functions import by_definition
 from edged.graph.repair.schemas import fits
+from edged.graph.unstable import with_nested
 from edged.graph.usage import attributes_of
 from edged.graph.walk import all_nodes
 from edged.graph.weights import to_array
 from edged.plan import Repair
+from edged.tensorfile import Array
 
 # Layers that ONNX defines by plain arithmetic, and that one TensorRT or another lacks, wholly or in some form.
 _COMPOSITE = (
     *("Attention", "RotaryEmbedding", "LayerNormalization", "RMSNormalization", "GroupNormalization"),
     *("MeanVarianceNormalization", "Gelu", "Mish", "Swish", "HardSwish", "Celu", "CenterCropPad"),
 )
+# Each part of a split that is joined again becomes a node.
+_MOST_PARTS = 256
+# The parser takes the largest int32 for no count at all.
+_MOST_ROUNDS = 2**31 - 2
 
 
 class Editor:
@@ -34,7 +43,10 @@ class Editor:
         self.constants: list[TensorProto] = []
 
     def integers(self, stem: str, values: Any) -> str:
-        self.constants.append(numpy_helper.from_array(np.array(values, np.int64), self.names.fresh(stem)))
+        return self.constant(stem, np.array(values, np.int64))
+
+    def constant(self, stem: str, array: Array) -> str:
+        self.constants.append(numpy_helper.from_array(array, self.names.fresh(stem)))
         return self.constants[-1].name
 
     def on_axis(self, op_type: str, source: str, target: str, axis: int, name: str) -> NodeProto:
@@ -86,52 +98,109 @@ def _expanded(node: NodeProto, editor: Editor) -> list[NodeProto] | None:
     return list(graph.node)
 
 
+def _with_loop_limits(node: NodeProto, editor: Editor) -> list[NodeProto] | None:
+    """The parser gives a body its round's number only with a count, and its condition only with a first one."""
+    filled = copy.deepcopy(node)
+    for loop in (each for each in with_nested(filled) if each.op_type == "Loop" and len(each.input) > 1):
+        # Outputs that gather every round would be given room for the whole count.
+        if not loop.input[0] and len(loop.output) == len(loop.input) - 2:
+            loop.input[0] = editor.integers(f"{loop.name}/count", _MOST_ROUNDS)
+        if not loop.input[1]:
+            loop.input[1] = editor.constant(f"{loop.name}/condition", np.array(True))
+    return None if filled == node else [filled]
+
+
 def _without_sequence(node: NodeProto, editor: Editor) -> list[NodeProto] | None:
-    source, make = (
-        editor.source(node.input[0]),
-        functools.partial(helper.make_node, outputs=node.output, name=node.name),
-    )
-    if node.op_type == "ConcatFromSequence":
-        settings, parts = attributes_of(node), _elements(source, editor)
-        if not parts or not settings.get("new_axis"):
-            return [make("Concat", parts, axis=settings["axis"])] if parts else None
-        stacked = [editor.names.fresh(f"{node.name}/part") for _ in parts]
-        steps = zip(parts, stacked, strict=True)
-        lifts = [editor.on_axis("Unsqueeze", *step, settings["axis"], f"{node.name}/stack") for step in steps]
-        return [*lifts, make("Concat", stacked, axis=settings["axis"])]
-    place = editor.value(node.input[1])
-    if not isinstance(place, int):
+    source, settings = editor.source(node.input[0]), attributes_of(node)
+    make = functools.partial(helper.make_node, outputs=node.output, name=node.name)
+    place = editor.value(node.input[1]) if node.op_type == "SequenceAt" else None
+    if isinstance(place, int) and (taken := _part(source, place, editor)):
+        return [make(taken.op_type, taken.inputs, **taken.settings)]
+    nodes: list[NodeProto] = []
+    if not (parts := _elements(source, editor, nodes)):
         return None
-    if parts := _elements(source, editor):
-        return [make("Identity", [parts[place]])] if -len(parts) <= place < len(parts) else None
-    if source.op_type != "SplitToSequence":
+    if node.op_type == "SequenceLength":
+        return [make("Identity", [editor.integers(f"{node.name}/length", len(parts))])]
+    if node.op_type == "SequenceAt":
+        if not isinstance(place, int) or not -len(parts) <= place < len(parts):
+            return None
+        return [*nodes, make("Identity", [parts[place]])]
+    if settings.get("new_axis"):
+        steps = [(part, editor.names.fresh(f"{node.name}/part")) for part in parts]
+        nodes += [editor.on_axis("Unsqueeze", *step, settings["axis"], f"{node.name}/stack") for step in steps]
+        parts = [stacked for _, stacked in steps]
+    return [*nodes, make("Concat", parts, axis=settings["axis"])]
+
+
+def _elements(source: NodeProto, editor: Editor, nodes: list[NodeProto]) -> list[str] | None:
+    """Of a sequence that was listed or split, and then edited at fixed positions. What cuts them out joins `nodes`."""
+    edits: list[NodeProto] = []
+    while source.op_type in ("SequenceInsert", "SequenceErase"):
+        edits.append(source)
+        source = editor.source(source.input[0])
+    parts = list(source.input)
+    if source.op_type not in ("SequenceConstruct", "SequenceEmpty"):
+        if not 0 < (count := _count_of_parts(source, editor)) <= _MOST_PARTS:
+            return None
+        parts = [editor.names.fresh(f"{source.name}/part") for _ in range(count)]
+        for place, name in enumerate(parts):
+            if not (taken := _part(source, place, editor)):
+                return None
+            nodes.append(helper.make_node(taken.op_type, taken.inputs, [name], name, **taken.settings))
+    for edit in reversed(edits):
+        inserts = edit.op_type == "SequenceInsert"
+        position = padded(edit.input, 3)[1 + inserts]
+        last = len(parts) if inserts else len(parts) - 1
+        place = editor.value(position) if position else last
+        if not isinstance(place, int) or not -len(parts) <= place <= last or last < 0:
+            return None
+        if inserts:
+            parts.insert(place, edit.input[1])
+        else:
+            del parts[place]
+    return parts
+
+
+def _count_of_parts(split: NodeProto, editor: Editor) -> int:
+    """0 where it is not known, or the node is no SplitToSequence."""
+    if split.op_type != "SplitToSequence":
+        return 0
+    sizes = editor.value(split.input[1]) if any(split.input[1:]) else 1
+    shape = sizes_of(editor.types.get(split.input[0]))
+    length = shape[attributes_of(split).get("axis", 0)] if shape else None
+    return len(sizes) if isinstance(sizes, list) else math.ceil(length / sizes) if length and sizes else 0
+
+
+class _Part(NamedTuple):
+    op_type: str
+    inputs: list[str]
+    settings: dict[str, Any]
+
+
+def _part(split: NodeProto, place: int, editor: Editor) -> _Part | None:
+    """How to take one part of a SplitToSequence straight from its input."""
+    if split.op_type != "SplitToSequence":
         return None
-    settings = {"axis": 0, "keepdims": 1} | attributes_of(source)
-    if not any(source.input[1:]):
-        index = editor.integers(f"{node.name}/index", [place] if settings["keepdims"] else place)
-        return [make("Gather", [source.input[0], index], axis=settings["axis"])]
-    sizes = editor.value(source.input[1])
-    if isinstance(sizes, list) and -len(sizes) <= place < len(sizes):
+    settings = {"axis": 0, "keepdims": 1} | attributes_of(split)
+    if not any(split.input[1:]):
+        index = editor.integers(f"{split.name}/index", [place] if settings["keepdims"] else place)
+        return _Part("Gather", [split.input[0], index], {"axis": settings["axis"]})
+    sizes = editor.value(split.input[1])
+    place += _count_of_parts(split, editor) if place < 0 else 0
+    if isinstance(sizes, list) and 0 <= place < len(sizes):
         start, size = sum(sizes[:place]), sizes[place]
     elif isinstance(sizes, int) and place >= 0 and settings["keepdims"]:
         start, size = place * sizes, sizes
     else:
         return None
-    limits = (editor.integers(f"{node.name}/limit", [value]) for value in (start, start + size, settings["axis"]))
-    return [make("Slice", [source.input[0], *limits])]
-
-
-def _elements(source: NodeProto, editor: Editor) -> list[str] | None:
-    """Of a sequence that was made by listing or appending them."""
-    appended: list[str] = []
-    while source.op_type == "SequenceInsert" and not any(source.input[2:]):
-        appended.append(source.input[1])
-        source = editor.source(source.input[0])
-    return [*source.input, *appended[::-1]] if source.op_type in ("SequenceConstruct", "SequenceEmpty") else None
+    limits = (editor.integers(f"{split.name}/limit", [value]) for value in (start, start + size, settings["axis"]))
+    return _Part("Slice", [split.input[0], *limits], {})
 
 
 RULES = {
     "lift-conv1d": Rule(("Conv", "ConvTranspose"), _lifted, "1-D convolutions run as 2-D ones of height 1", True),
+    "loop-limits": Rule(("If", "Loop", "Scan"), _with_loop_limits, "Loops are given the count or condition left out"),
+    "count-sequences": Rule(("SequenceLength",), _without_sequence, "the fixed length of a sequence is a constant"),
     "unpack-sequences": Rule(
         ("SequenceAt", "ConcatFromSequence"), _without_sequence, "tensors are taken directly, and not from a sequence"
     ),
