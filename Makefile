@@ -35,7 +35,7 @@ conformance: $(VENV)/.product
 	$(BIN)/python -m tools.conformance $(ARGS)
 
 stress: $(VENV)/.test-tools
-	$(BIN)/pytest -m stress -s $(ARGS)
+	$(BIN)/pytest -m stress -rP --show-capture=stdout $(ARGS)
 
 bench: $(VENV)/.test-tools
 	$(BIN)/python -m tools.bench $(ARGS)

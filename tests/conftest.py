@@ -1,6 +1,7 @@
 import contextlib
 import itertools
 import os
+import sys
 
 import pytest
 from hypothesis import settings
@@ -20,7 +21,7 @@ def start_daemon(tmp_path):
 
         def start(settings=None, env=None):
             daemon = stack.enter_context(Daemon(tmp_path / f"daemon{next(numbers)}", settings, env))
-            stack.callback(lambda: print(daemon.log))
+            stack.callback(lambda: print(daemon.log, file=sys.stderr))
             return daemon
 
         yield start

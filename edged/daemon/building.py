@@ -151,7 +151,7 @@ class Builder:
                 runtime=self._governor.runtime,
             )
 
-        deaths, ledger = 0, functools.partial(Ledger, self._store.notes, topic)
+        deaths, unexplained, ledger = 0, 0, functools.partial(Ledger, self._store.notes, topic)
         while True:
             try:
                 plan: Plan | None = await self._governor.run_in_background("the build", task, Plan | None, observer)
@@ -159,7 +159,9 @@ class Builder:
                 deaths += 1
                 log.warning("%s", died)
                 observer.job_died(died.death.kind)
-                if not ledger().end(Outcome(died.death.kind, died.death.detail, died.budget)) or deaths >= MOST_DEATHS:
+                # With no step to blame, the next try would be just the same, which only a passing cause rewards.
+                unexplained += not ledger().end(Outcome(died.death.kind, died.death.detail, died.budget))
+                if unexplained > 1 or deaths >= MOST_DEATHS:
                     raise
                 continue
             except BaseException:

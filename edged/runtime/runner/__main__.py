@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import mmap
 import os
 import socket
 import sys
+
+import msgspec
 
 from edged.limits.lifeline import die_with_parent
 
@@ -15,7 +18,9 @@ def main() -> None:
     from edged.runtime.runner.process import Runner
 
     control, handovers, page = map(int, sys.argv[1:])
-    Runner(socket.socket(fileno=control), socket.socket(fileno=handovers), memoryview(mmap.mmap(page, 0))).run()
+    # Either means that the supervisor was killed, perhaps in mid-message.
+    with contextlib.suppress(ConnectionError, msgspec.DecodeError):
+        Runner(socket.socket(fileno=control), socket.socket(fileno=handovers), memoryview(mmap.mmap(page, 0))).run()
     # Tearing down CUDA in order would only delay the exit.
     os._exit(0)
 
