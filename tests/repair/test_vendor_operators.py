@@ -114,7 +114,8 @@ WITH_SUM = {"y": "float", "mean": None, "inverse": None, "sum": "float"}
         ("SkipLayerNormalization", "x s g", None),
         ("SkipLayerNormalization", "x s g beta bias", WITH_SUM),
         ("SkipSimplifiedLayerNormalization", "x s g", None),
-        ("SkipSimplifiedLayerNormalization", "x s g bias", WITH_SUM),
+        # onnxruntime 1.19 ignores this operator's bias, and so is no reference for it.
+        ("SkipSimplifiedLayerNormalization", "x s g" if onnxruntime.__version__ < "1.20" else "x s g bias", WITH_SUM),
     ],
 )
 def test_skip_layer_norm(operator, order, outputs):
