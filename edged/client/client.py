@@ -26,6 +26,8 @@ StrPath = str | os.PathLike[str]
 
 # Connections kept open for each model. More are opened while more threads ask at once.
 _IDLE_LINKS = 64
+# A longer run gains little from polling. Only bound calls poll, as the threads that share `infer` also share the GIL.
+_BOUND_POLL_SECONDS = 1e-3
 
 
 class Outputs(dict[str, Any]):
@@ -171,7 +173,7 @@ class Client:
         """For repeated requests with no copies. `shapes` may leave out inputs whose shape the model fixes."""
         status = admin.settled_status(self._transport, name)
         admin.check_ready(status)
-        link = Link(self._transport, name)
+        link = Link(self._transport, name, _BOUND_POLL_SECONDS)
         link.put(_zeros(status["inputs"], shapes or {}), outputs, self._timeout if timeout is None else timeout)
         return BoundCall(link)
 

@@ -23,14 +23,14 @@ _links: weakref.WeakSet[Link] = weakref.WeakSet()
 class Link:
     """For one thread at a time. A `put` opens it again after a `close`."""
 
-    def __init__(self, transport: Transport, name: str) -> None:
+    def __init__(self, transport: Transport, name: str, poll_seconds: float = 0.0) -> None:
         self.result = Result([], "", "")
         # Windows on the shared memory, where `all_views`. Otherwise some are copies, made anew for each answer.
         self.outputs: dict[str, Any] = {}
         self.all_views = False
         self.inputs: dict[str, Array] = {}
         self._transport, self._name = transport, name
-        self._channel = Channel()
+        self._channel = Channel(poll_seconds)
         self._timeout: float | None = None
         self._form: object = None
         self._closed = True

@@ -8,7 +8,8 @@ import msgspec
 
 from edged.errors import EdgedError, error_from
 from edged.protocol import frames
-from edged.protocol.frames import HEADER_READ, REPEAT, RESULT, RUN, UNCHANGED, Ancillary, Error, Result, Run
+from edged.protocol.frames import REPEAT, RESULT, RUN, UNCHANGED, Ancillary, Error, Result, Run
+from edged.protocol.listener import Listener
 from edged.protocol.memory import SharedMemory, attach
 
 # How often a request is sent again when its connection is lost. Inference has no side effects.
@@ -18,9 +19,10 @@ RECONNECTIONS = 10
 class Channel:
     """One request at a time. After an OSError, `connect` it anew: the request and its memory are kept."""
 
-    def __init__(self) -> None:
+    def __init__(self, poll_seconds: float = 0.0) -> None:
         self.sock: socket.socket | None = None
         self.outputs: memoryview | None = None
+        self._listener = Listener(poll_seconds)
         self._inputs: SharedMemory | None = None
         self._result = Result([], "", "")
         self._request = self._next = REPEAT
@@ -50,7 +52,7 @@ class Channel:
             raise ConnectionResetError("not connected")
         try:
             frames.send(sock, self._next, self._descriptor)
-            start, ancillary, _, _ = sock.recvmsg(*HEADER_READ)
+            start, ancillary, _, _ = self._listener.read_header(sock)
             if start == UNCHANGED and self._next is REPEAT and self._descriptor is None and not ancillary:
                 return self._result
             kind, length = self._take_header(sock, start, ancillary)

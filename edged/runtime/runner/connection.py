@@ -15,7 +15,8 @@ from edged.errors import Busy, EdgedError, InvalidRequest, OutOfMemory, TooLarge
 from edged.plan import OTHER
 from edged.protocol import frames
 from edged.protocol.arrays import Layout, is_view, value_of
-from edged.protocol.frames import ERROR, HEADER_READ, REPEAT, RESULT, RUN, UNCHANGED, Ancillary, Error, Result, Run
+from edged.protocol.frames import ERROR, REPEAT, RESULT, RUN, UNCHANGED, Ancillary, Error, Result, Run
+from edged.protocol.listener import Listener
 from edged.protocol.memory import SharedMemory, attach
 from edged.runtime.runner.call import Call
 from edged.runtime.runner.route import Route
@@ -25,6 +26,8 @@ log = logging.getLogger(__name__)
 
 # A client that takes no answer for this many seconds is dropped.
 SEND_TIMEOUT = 30.0
+# Enough for a client in a tight loop, and nothing beside the time between two camera frames.
+_POLL_SECONDS = 1e-4
 
 
 class Connection:
@@ -32,6 +35,7 @@ class Connection:
         self.sock = sock
         self.model = model
         self._host = host
+        self._listener = Listener(_POLL_SECONDS)
         self._inputs: memoryview | None = None
         self._outputs: SharedMemory | None = None
         self._run: Run | None = None
@@ -67,7 +71,7 @@ class Connection:
                 self._outputs.close()
 
     def _serve_one(self) -> None:
-        start, ancillary, _, _ = self.sock.recvmsg(*HEADER_READ)
+        start, ancillary, _, _ = self._listener.read_header(self.sock)
         call = self._call if start == REPEAT and self._repeatable and not ancillary else None
         if call is None:
             frame = self._read_frame(start, ancillary)
