@@ -26,6 +26,7 @@ from edged.graph.cpu import CpuSession
 from tools.demo import write_example
 
 FRAME = 1 / 60
+MEASURES = ("served model", "60 Hz wake-up", "of which, waiting for a core")
 IMAGE = {"image": np.ones((1, 3, 64, 64), np.float32)}
 
 
@@ -41,16 +42,22 @@ def write_chain(path: Path, layers: int = 20, width: int = 2048) -> Path:
     return path
 
 
+def seconds_queued() -> float:
+    """How long this process has been ready, but without a core. It leaves out a hypervisor's delay in waking one."""
+    return int(Path("/proc/self/schedstat").read_text().split()[1]) / 1e9
+
+
 def desktop(pipe: Connection) -> None:
     """Wakes 60 times a second, between two words from the pipe, and answers with how late it was each time."""
     while pipe.recv():
-        delays, due = [], time.monotonic()
+        delays, queued, due = [], [], time.monotonic()
         while not pipe.poll():
-            due = max(due + FRAME, time.monotonic())
+            due, before = max(due + FRAME, time.monotonic()), seconds_queued()
             time.sleep(max(0.0, due - time.monotonic()))
             delays.append(time.monotonic() - due)
+            queued.append(seconds_queued() - before)
         pipe.recv()
-        pipe.send(delays)
+        pipe.send([delays, queued])
 
 
 def measure(request: Callable[[], object], background: Callable[[], object], pipe: Connection) -> list[list[float]]:
@@ -65,12 +72,12 @@ def measure(request: Callable[[], object], background: Callable[[], object], pip
         latencies.append(time.monotonic() - start)
         time.sleep(max(0.0, due - time.monotonic()))
     pipe.send(False)
-    return [latencies, pipe.recv()]
+    return [latencies, *pipe.recv()]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=10)
     rounds = parser.parse_args().rounds
     pipe, far_end = multiprocessing.Pipe()
     multiprocessing.get_context("spawn").Process(target=desktop, args=(far_end,), daemon=True).start()
@@ -104,14 +111,15 @@ def main() -> None:
             ("in-process", "idle"): (in_process, lambda: time.sleep(5)),
             ("in-process", "building"): (in_process, build_here),
         }
-        samples: dict[tuple[str, str], list[list[float]]] = {phase: [[], []] for phase in phases}
+        samples: dict[tuple[str, str], list[list[float]]] = {phase: [[] for _ in MEASURES] for phase in phases}
         for _ in range(rounds):
             for phase, (request, background) in phases.items():
                 for kept, new in zip(samples[phase], measure(request, background, pipe), strict=True):
                     kept.extend(new)
+    pipe.send(False)
     print("| Build | Measure | Idle p99 | Building p99 | Ratio | Worst while building |\n|---|---|---|---|---|---|")
     for way in ("edged", "in-process"):
-        for index, name in enumerate(("served model", "60 Hz wake-up")):
+        for index, name in enumerate(MEASURES):
             idle, busy = (1e3 * np.array(samples[way, state][index]) for state in ("idle", "building"))
             before, during = np.percentile(idle, 99), np.percentile(busy, 99)
             print(
