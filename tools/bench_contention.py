@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import argparse
 import multiprocessing
+import os
 import tempfile
 import threading
 import time
@@ -26,6 +27,7 @@ from edged.graph.cpu import CpuSession
 from tools.demo import write_example
 
 FRAME = 1 / 60
+SETTLE = 5.0
 MEASURES = ("served model", "60 Hz wake-up", "of which, waiting for a core")
 IMAGE = {"image": np.ones((1, 3, 64, 64), np.float32)}
 
@@ -114,6 +116,10 @@ def main() -> None:
         samples: dict[tuple[str, str], list[list[float]]] = {phase: [[] for _ in MEASURES] for phase in phases}
         for _ in range(rounds):
             for phase, (request, background) in phases.items():
+                # The kernel is still busy with a build's files and pages after it, which would raise the idle figures.
+                if phase[1] == "idle":
+                    os.sync()
+                    time.sleep(SETTLE)
                 for kept, new in zip(samples[phase], measure(request, background, pipe), strict=True):
                     kept.extend(new)
     pipe.send(False)
@@ -122,9 +128,9 @@ def main() -> None:
         for index, name in enumerate(MEASURES):
             idle, busy = (1e3 * np.array(samples[way, state][index]) for state in ("idle", "building"))
             before, during = np.percentile(idle, 99), np.percentile(busy, 99)
-            print(
-                f"| {way} | {name} | {before:.2f} ms | {during:.2f} ms | {during / before:.1f} | {busy.max():.0f} ms |"
-            )
+            # On an idle machine nothing waits for a core, so that measure has no ratio.
+            ratio = "" if name == MEASURES[-1] else f"{during / before:.1f}"
+            print(f"| {way} | {name} | {before:.2f} ms | {during:.2f} ms | {ratio} | {busy.max():.0f} ms |")
 
 
 if __name__ == "__main__":
