@@ -44,6 +44,8 @@ def lower_priority(pid: int, *, lowest: bool) -> list[str]:
     nice = 19 if lowest else max(10, os.getpriority(os.PRIO_PROCESS, 0))
     steps = {
         "CPU priority": lambda: os.setpriority(os.PRIO_PROCESS, pid, nice),
+        # A core that runs only the idle class counts as free when a task wakes. One at nice 19 does not.
+        "CPU class": lambda: lowest and os.sched_setscheduler(pid, os.SCHED_IDLE, os.sched_param(0)),
         "I/O priority": lambda: psutil.Process(pid).ionice(*disk),
         # The kernel cannot see GPU pages on older drivers, and might pick another victim.
         "OOM score": lambda: Path(f"/proc/{pid}/oom_score_adj").write_text("1000"),

@@ -1,5 +1,6 @@
 """A build that fails, crashes, stalls or is stopped costs only that build."""
 
+import os
 import signal
 
 import psutil
@@ -23,6 +24,7 @@ def test_a_load_does_not_wait_behind_a_build_and_a_build_can_be_cancelled(sabota
     sabotaged.client.load(scaler(tmp_path, 2))
     job = stopped_job(sabotaged)
     assert (job.nice(), job.ionice().ioclass) == (19, psutil.IOPRIO_CLASS_IDLE)
+    assert os.sched_getscheduler(job.pid) == os.SCHED_IDLE
     second = sabotaged.client.load(scaler(tmp_path, 3))
     assert (factor_of(sabotaged.client, "times3"), second["plan"]) == (3, None)
     sabotaged.wait_for("times3", lambda status: "waiting for another" in status["build"]["detail"])
