@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import psutil
@@ -42,18 +43,19 @@ def lower_priority(pid: int, *, lowest: bool) -> list[str]:
     """Returns what could not be done. Threads and children that the process starts later inherit all of it."""
     disk = (psutil.IOPRIO_CLASS_IDLE, None) if lowest else (psutil.IOPRIO_CLASS_BE, 7)
     nice = 19 if lowest else max(10, os.getpriority(os.PRIO_PROCESS, 0))
-    steps = {
+    steps: dict[str, Callable[[], object]] = {
         "CPU priority": lambda: os.setpriority(os.PRIO_PROCESS, pid, nice),
-        # A core that runs only the idle class counts as free when a task wakes. One at nice 19 does not.
-        "CPU class": lambda: lowest and os.sched_setscheduler(pid, os.SCHED_IDLE, os.sched_param(0)),
         "I/O priority": lambda: psutil.Process(pid).ionice(*disk),
         # The kernel cannot see GPU pages on older drivers, and might pick another victim.
         "OOM score": lambda: Path(f"/proc/{pid}/oom_score_adj").write_text("1000"),
     }
+    if lowest:
+        # A core that runs only the idle class counts as free when a task wakes. One at nice 19 does not.
+        steps["CPU class"] = lambda: os.sched_setscheduler(pid, os.SCHED_IDLE, os.sched_param(0))
     failed = []
     for name, step in steps.items():
         try:
-            step()  # type: ignore[no-untyped-call]
+            step()
         except (ProcessLookupError, FileNotFoundError, psutil.NoSuchProcess):
             break
         except (OSError, psutil.Error):
