@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from edged.cli.wording import time_text
 from tests.support.daemon import edgectl
 from tools.demo import write_example
 
@@ -24,7 +25,12 @@ def blocks(language):
 
 def words(text):
     """Without what differs from run to run, or with what is installed."""
-    return re.sub(r"\([\d.]+ s, peak memory .*?\)|(?<=there is no CUDA device).*", "", text).split()
+    return re.sub(r"\([\d.]+ \w+, peak memory .*?\)|(?<=there is no CUDA device).*", "", text).split()
+
+
+@pytest.mark.parametrize("seconds", [0.9, 1.7, 600])
+def test_the_speed_of_the_machine_does_not_decide_whether_the_readme_matches(seconds):
+    assert words(f"done ({time_text(seconds)}, peak memory 251 MiB)") == ["done"]
 
 
 def test_the_examples_in_the_readme(daemon, tmp_path):
