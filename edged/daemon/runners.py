@@ -56,7 +56,15 @@ class Exit:
 
     @property
     def was_opening(self) -> bool:
-        return any(self.busy[1::2])
+        return _is_opening(self.busy)
+
+
+def is_hung(silence: float, spent_opening: float, request_timeout: float) -> bool:
+    return silence - min(spent_opening, _OPENING_PATIENCE) > request_timeout + 2 * HEARTBEAT
+
+
+def _is_opening(busy: bytes | memoryview) -> bool:
+    return any(busy[1::2])
 
 
 class RunnerHandle:
@@ -80,7 +88,6 @@ class RunnerHandle:
         self._last_fault: Fault | None = None
         self._silent_for: float | None = None
         self._stopping = False
-        self._opening = 0
         self._life = asyncio.create_task(self._live(start))
 
     async def offered(self) -> list[str]:
@@ -97,12 +104,10 @@ class RunnerHandle:
         future = self._replies[command.id] = asyncio.get_running_loop().create_future()
         if isinstance(action, RunnerLimits):
             self._limits = action
-        self._opening += isinstance(action, Serve)
         try:
             self._writer.write(msgspec.json.encode(command) + b"\n")
             reply = await future
         finally:
-            self._opening -= isinstance(action, Serve)
             del self._replies[command.id]
         if reply.code == RunnerGone.__name__:
             raise RunnerGone(reply.message)
@@ -156,12 +161,13 @@ class RunnerHandle:
         with contextlib.suppress(RunnerGone):
             while True:
                 await asyncio.sleep(HEARTBEAT)
-                beat, silence = asyncio.create_task(self.call(Tally())), 0.0
+                beat, silence, spent_opening = asyncio.create_task(self.call(Tally())), 0.0, 0.0
                 try:
                     while not (await asyncio.wait([beat], timeout=1))[0]:
                         silence += 1
-                        starting = self._opening or not self._settled.is_set()
-                        if silence > self._limits.request_timeout + (_OPENING_PATIENCE if starting else 2 * HEARTBEAT):
+                        # By the runner's own mark: an unanswered order may open nothing, or may never have been read.
+                        spent_opening += not self._settled.is_set() or _is_opening(self._spawned.busy.view)
+                        if is_hung(silence, spent_opening, self._limits.request_timeout):
                             self._silent_for = silence
                             self._spawned.process.kill()
                     beat.result()

@@ -1,15 +1,21 @@
 """Runners are replaced, and a model that keeps killing them is set aside."""
 
+import asyncio
+import os
+import re
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
+from edged.control import RunnerLimits, Start, Tally
 from edged.daemon.blame import STRIKES_TO_SET_ASIDE, suspects, with_strike
-from edged.daemon.runners import Exit
+from edged.daemon.runners import Exit, RunnerGone, RunnerHandle, is_hung
+from edged.daemon.spawn import spawn_runner
 from edged.errors import InvalidModel, NotReady, UnknownModel
-from tests.support.daemon import is_alive, wait_until
+from edged.plan import RuntimeOptions
+from tests.support.daemon import PATIENCE, is_alive, wait_until
 from tests.support.workload import Traffic, X, factor_of, looper, scaler
 
 ENDLESS = {"turns": np.int64(1 << 60), "x": X[0]}
@@ -50,14 +56,47 @@ def test_clients_ride_out_a_dead_runner_and_a_restart(plain, tmp_path):
         np.testing.assert_array_equal(call.outputs["y"], -2 * X)
 
 
-def test_a_frozen_runner_is_replaced(start_daemon, tmp_path):
+@pytest.mark.parametrize("load_meanwhile", [False, True])
+def test_a_frozen_runner_is_replaced(start_daemon, tmp_path, load_meanwhile):
     daemon = start_daemon({"providers": "cpu", "runtime.request_timeout": "1s"})
     daemon.client.load(scaler(tmp_path, 2))
+    daemon.built("times2")
     frozen = daemon.runners()[0]
     frozen.send_signal(signal.SIGSTOP)
-    wait_until(lambda: not is_alive(frozen), "the runner to be ended")
+    with ThreadPoolExecutor() as threads:
+        load = load_meanwhile and threads.submit(daemon.client.load, scaler(tmp_path, 3))
+        wait_until(lambda: not is_alive(frozen), "the runner to be ended")
+    assert not load or load.result()["ready"]
     daemon.wait_for("times2", lambda status: status["ready"] and daemon.runners())
     assert (factor_of(daemon.client, "times2"), daemon.metric("edged_runner_restarts_total", cause="hang")) == (2, 1)
+
+
+def test_a_runner_that_is_opening_a_model_may_be_silent_for_longer(monkeypatch):
+    async def freeze_while_opening():
+        spawned, start = spawn_runner(), Start(["cpu"], RuntimeOptions(), RunnerLimits(1024, 0.1, 1, 1))
+        runner = RunnerHandle(spawned, start, lambda news: None, lambda runner, exit_: None)
+        try:
+            await runner.offered()
+            monkeypatch.setattr("edged.daemon.runners.HEARTBEAT", 0.1)
+            monkeypatch.setattr("edged.daemon.runners._OPENING_PATIENCE", 2)
+            spawned.busy.view[1] = 1
+            os.kill(runner.pid, signal.SIGSTOP)
+            os.waitpid(runner.pid, os.WUNTRACED)
+            await asyncio.wait_for(runner.call(Tally()), PATIENCE)
+        finally:
+            await runner.stop()
+
+    with pytest.raises(RunnerGone, match="was silent for") as ended:
+        asyncio.run(freeze_while_opening())
+    assert int(re.search(r"(\d+) s", str(ended.value))[1]) > 2
+
+
+@pytest.mark.parametrize(
+    ("silence", "spent_opening", "hung"),
+    [(70, 0, False), (71, 0, True), (301, 300, False), (371, 300, True), (670, 670, False), (671, 671, True)],
+)
+def test_when_silence_is_a_hang(silence, spent_opening, hung):
+    assert is_hung(silence, spent_opening, request_timeout=60) == hung
 
 
 def test_a_model_that_keeps_killing_the_runner_is_set_aside_and_the_others_go_on(plain, tmp_path):
