@@ -72,6 +72,25 @@ groups:
         annotations:
           summary: "An engine on {{ $labels.instance }} failed its checksum. The storage may be wearing out."
 
+      # A board looks only once for each plan, and then builds, so one failure can be all that there is to see.
+      - alert: EdgedSharedCacheLookupsFailing
+        expr: >-
+          sum by (instance) (increase(edged_remote_cache_lookups_total{outcome="failed"}[1h]))
+          / sum by (instance) (increase(edged_remote_cache_lookups_total[1h])) > 0.5
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} cannot use the shared cache, so it builds. See `journalctl -u edged`."
+
+      # A failed upload is tried again after 1, 10 and 60 minutes. The wait leaves time for the first two of those.
+      - alert: EdgedSharedCacheUploadsFailing
+        expr: >-
+          sum by (instance) (increase(edged_remote_cache_uploads_total{outcome="failed"}[2h])) > 0
+          unless sum by (instance) (increase(edged_remote_cache_uploads_total{outcome="done"}[2h])) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} cannot upload engines, so other boards build. See `journalctl -u edged`."
+
       - alert: EdgedMemoryLow
         expr: edged_memory_available_bytes / edged_memory_capacity_bytes < 0.08
         for: 10m

@@ -45,6 +45,18 @@ tests:
       - {series: 'edged_runner_restarts_total{instance="good",cause="crash"}', values: 0x55 2x5}
       - {series: 'edged_cache_misses_total{instance="bad",reason="damaged"}', values: 0x30 1x30}
       - {series: 'edged_cache_misses_total{instance="good",reason="absent"}', values: 0+1x60}
+      - {series: 'edged_remote_cache_lookups_total{instance="bad",outcome="failed"}', values: 0x30 1x30}
+      - {series: 'edged_remote_cache_lookups_total{instance="bad",outcome="fetched"}', values: 3x60}
+      - {series: 'edged_remote_cache_lookups_total{instance="good",outcome="failed"}', values: 0x30 1x30}
+      - {series: 'edged_remote_cache_lookups_total{instance="good",outcome="fetched"}', values: 0x40 1x20}
+      - {series: 'edged_remote_cache_lookups_total{instance="good",outcome="absent"}', values: 0x40 1x20}
+      - {series: 'edged_remote_cache_lookups_total{instance="good-unused",outcome="failed"}', values: 0x60}
+      - {series: 'edged_remote_cache_uploads_total{instance="bad",outcome="failed"}', values: 0x29 1 2x9 3x19}
+      - {series: 'edged_remote_cache_uploads_total{instance="bad",outcome="done"}', values: 2x60}
+      - {series: 'edged_remote_cache_uploads_total{instance="good",outcome="failed"}', values: 0x29 1 2x29}
+      - {series: 'edged_remote_cache_uploads_total{instance="good",outcome="done"}', values: 0x40 1x19}
+      - {series: 'edged_remote_cache_uploads_total{instance="good-retrying",outcome="failed"}', values: 0x52 1 2x6}
+      - {series: 'edged_remote_cache_uploads_total{instance="good-retrying",outcome="done"}', values: 0x60}
       - {series: 'edged_memory_capacity_bytes{instance="bad"}', values: 1000x60}
       - {series: 'edged_memory_capacity_bytes{instance="good"}', values: 1000x60}
       - {series: 'edged_memory_available_bytes{instance="bad"}', values: 70x60}
@@ -67,6 +79,8 @@ tests:
           - {labels: '{alertname="EdgedBuildFailed",instance="bad"}', value: 1}
           - {labels: '{alertname="EdgedRunnerRestarting",instance="bad"}', value: 1}
           - {labels: '{alertname="EdgedCacheDamaged",instance="bad"}', value: 1}
+          - {labels: '{alertname="EdgedSharedCacheLookupsFailing",instance="bad"}', value: 1}
+          - {labels: '{alertname="EdgedSharedCacheUploadsFailing",instance="bad"}', value: 1}
           - {labels: '{alertname="EdgedMemoryLow",instance="bad"}', value: 1}
           - {labels: '{alertname="EdgedModelsTakingTurns",instance="bad"}', value: 1}
           - {labels: '{alertname="EdgedBoardHot",instance="bad"}', value: 1}

@@ -25,6 +25,8 @@ TARGETS = [target for panel in DASHBOARD["panels"] for target in panel["targets"
 RULES = yaml.safe_load((CHECKOUT / "config/alerts.yml").read_text())["groups"][0]["rules"]
 # These have samples only on a Jetson.
 NEED_A_BOARD = re.compile("gpu_load|temperature")
+# Metrics that an operator has no use for on the dashboard. There are none today.
+ON_NO_PANEL = set()
 
 
 def exported():
@@ -57,6 +59,18 @@ def test_every_query_names_only_metrics_that_exist():
         named = set(re.findall(r"\b(?:edged_\w+|up)\b", query))
         assert named
         assert named <= series, query
+
+
+def test_every_metric_is_on_a_panel():
+    shown = re.findall(r"\b(edged_\w+?)(?:_bucket|_sum|_count)?\b", " ".join(target["expr"] for target in TARGETS))
+    assert set(exported()) - set(shown) == ON_NO_PANEL
+
+
+def test_the_choice_of_boards_and_models_applies_to_every_panel():
+    labels = {name: names for name, (_, names) in documented().items()}
+    for target in TARGETS:
+        for name, selector in re.findall(r"\b(edged_\w+?)(?:_bucket|_sum|_count)?\b({.*?})?", target["expr"]):
+            assert ("$instance" in selector, "$model" in selector) == (True, "model" in labels[name]), target["expr"]
 
 
 def test_every_alert_has_a_unit_test():
