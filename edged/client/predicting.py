@@ -53,7 +53,7 @@ def raw_frame(image: Any, format: str) -> tuple[Array, str]:
     if isinstance(image, str | os.PathLike):
         return read_image(Path(image)), "rgb"
     if isinstance(image, bytes | bytearray) or (isinstance(image, memoryview) and image.ndim == 1):
-        return decode_image(bytes(image)), "rgb"
+        return _decoded(bytes(image)), "rgb"
     if not (isinstance(image, memoryview) or hasattr(image, "__array__") or hasattr(image, "__array_interface__")):
         raise InvalidRequest(f"the image is a {type(image).__name__}; expected a uint8 array, bytes or a path")
     pixels = np.asarray(image)
@@ -68,9 +68,16 @@ def read_image(path: Path) -> Array:
             raise TooLarge(f"{path} has {size_text(size)}, and the limit is {size_text(MAX_ENCODED_BYTES)}")
         data = file.read()
     try:
-        return decode_image(data)
+        return _decoded(data)
     except (InvalidRequest, TooLarge) as error:
         raise type(error)(f"{path}: {error}") from None
+
+
+def _decoded(data: bytes) -> Array:
+    try:
+        return decode_image(data)
+    except ModuleNotFoundError as error:  # A client-only install may lack it.
+        raise InvalidRequest("an encoded image needs the package pillow; install it, or pass an array") from error
 
 
 def blank_frame(height: int, width: int, format: str) -> Array:

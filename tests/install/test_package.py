@@ -56,9 +56,13 @@ def test_a_plain_pip_install_runs_a_model(origin, request, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "name", ["config/edged.yaml", *(f"systemd/{file.name}" for file in sorted(CHECKOUT.glob("systemd/*")))]
+    "name",
+    [
+        *("config/edged.yaml", "examples/client.c", "examples/transcribe.py"),
+        *(f"systemd/{file.name}" for file in sorted(CHECKOUT.glob("systemd/*"))),
+    ],
 )
-def test_the_units_and_settings_ship_in_the_package(wheel, name):
+def test_the_units_settings_and_examples_ship_in_the_package(wheel, name):
     with zipfile.ZipFile(wheel) as archive:
         assert archive.read(f"edged/share/{name}") == (CHECKOUT / name).read_bytes()
 
