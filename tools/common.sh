@@ -22,3 +22,16 @@ need_packages() {
     update_package_lists
     as_root env DEBIAN_FRONTEND=noninteractive apt-get install --quiet=2 --no-install-recommends "${missing[@]}"
 }
+
+need_nginx() {
+    if ! command -v nginx >/dev/null; then
+        # Only unpacked too, so that the system's service never starts. The tests run their own, on loopback.
+        need_packages libcrypt1 libpcre2-8-0 libssl3 zlib1g
+        if [ ! -x .cache/nginx/usr/sbin/nginx ]; then
+            mkdir -p .cache/nginx
+            update_package_lists
+            (cd .cache/nginx && apt-get download nginx && dpkg-deb --extract nginx_*.deb . && rm ./*.deb)
+        fi
+        PATH=$PATH:$PWD/.cache/nginx/usr/sbin
+    fi
+}

@@ -1,26 +1,34 @@
-"""The README's examples run and print what it shows, and the manual points at things that exist."""
+"""The manual's example of a status is what edged prints, and the manual points at things that exist."""
 
 import ast
-import os
 import re
 import shlex
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
 from edged.cli.render.wording import time_text
+from tests.docs.reader import GUIDES
 from tests.support.daemon import edgectl
 from tools.demo import write_example
 
 ROOT = Path(__file__).parents[2]
-README = (ROOT / "README.md").read_text()
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 
 
-def blocks(language):
-    return re.findall(rf"```{language}\n(.*?)```", README, re.DOTALL)
+def prose(page):
+    return re.sub(r"^ *```.*?^ *```", "", page.read_text(), flags=re.DOTALL | re.MULTILINE)
+
+
+def anchors(page):
+    """As GitHub makes them from the headings."""
+    headings = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+def links(page):
+    found = re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose(page))
+    return [((page.parent / path).resolve() if path else page, anchor) for path, anchor in found]
 
 
 def words(text):
@@ -31,24 +39,30 @@ def words(text):
 
 
 @pytest.mark.parametrize("seconds", [0.9, 1.7, 600])
-def test_the_speed_of_the_machine_does_not_decide_whether_the_readme_matches(seconds):
+def test_the_speed_of_the_machine_does_not_decide_whether_the_example_matches(seconds):
     assert words(f"done ({time_text(seconds)}, peak memory 251 MiB)") == ["done"]
 
 
-def test_the_examples_in_the_readme(daemon, tmp_path):
+def test_the_example_of_a_status(daemon, tmp_path):
     write_example(tmp_path / "model.onnx")
-    env = {"EDGED_SOCKET": str(daemon.socket)}
-    (session,), (program,) = blocks("console"), blocks("python")
+    (session,) = re.findall(r"```console\n(.*?)```", (ROOT / "docs/commands.md").read_text(), re.DOTALL)
     for step in session.split("$ edgectl ")[1:]:
         command, _, shown = step.partition("\n")
-        assert words(edgectl(*shlex.split(command), env=env, cwd=tmp_path).stdout) == words(shown)
-    assert subprocess.check_output([sys.executable, "-c", program], env=os.environ | env, text=True) == "(1, 16) cpu\n"
+        done = edgectl(*shlex.split(command), env={"EDGED_SOCKET": str(daemon.socket)}, cwd=tmp_path)
+        assert words(done.stdout) == words(shown)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize(("index", "folder"), [("README.md", GUIDES), ("docs/README.md", ROOT / "docs")])
+def test_every_page_is_in_its_index(index, folder):
+    linked = {target for target, _ in links(ROOT / index)} | {ROOT / index}
+    assert set(folder.glob("*.md")) - linked == set()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_links_and_make_targets_exist(page):
     text = page.read_text()
-    assert [link for link in re.findall(r"\]\((?!http)([^)#]+)", text) if not (page.parent / link).exists()] == []
+    assert [target for target, _ in links(page) if not target.exists()] == []
+    assert [(target.name, anchor) for target, anchor in links(page) if anchor and anchor not in anchors(target)] == []
     targets = (ROOT / "Makefile").read_text().split(".PHONY:")[1].split("\n\n")[0].split()
     assert set(re.findall(r"(?:`|^)make ([\w-]+)", text, re.MULTILINE)) <= set(targets)
 

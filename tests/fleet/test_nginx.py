@@ -1,4 +1,4 @@
-"""Three daemons on simulated devices, and a real nginx with the configuration of docs/fleet.md."""
+"""Three daemons on simulated devices, and a real nginx with the configuration of docs/guides/fleet.md."""
 
 import asyncio
 import contextlib
@@ -33,7 +33,7 @@ def nginx(folder, more=""):
     (folder / "token").write_text(TOKEN)
     openssl = "openssl req -x509 -newkey ed25519 -nodes -subj /CN=cache -addext subjectAltName=IP:127.0.0.1"
     subprocess.run([*openssl.split(), "-out", certificate, "-keyout", key], check=True, capture_output=True)
-    (server,) = re.findall(r"```nginx\n(.*?)```", (CHECKOUT / "docs/fleet.md").read_text(), re.DOTALL)
+    (server,) = re.findall(r"```nginx\n(.*?)```", (CHECKOUT / "docs/guides/fleet.md").read_text(), re.DOTALL)
     server = server.replace("8443", f"127.0.0.1:{port}").replace("/etc/nginx", str(folder))
     server = server.replace("/srv/edged-cache", f"{folder}/files").replace("YOUR_TOKEN", TOKEN)
     temporary = "".join(f"{kind}_temp_path tmp; " for kind in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi"))
