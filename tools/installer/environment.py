@@ -14,6 +14,7 @@ from tools.installer.runtime import onnxruntime_requirement, onnxruntime_steps
 from tools.installer.step import CHECKOUT, Choices, Refusal, Step, command
 
 _APT_INSTALL = "DEBIAN_FRONTEND=noninteractive apt-get install --quiet --yes --no-install-recommends"
+_EXTRAS = {"frigate": "pyzmq-*.whl", "grpc": "grpclib-*.whl"}
 
 
 def choose_jetpack(machine: Machine, stated: str | None) -> str | None:
@@ -33,9 +34,19 @@ def choose_jetpack(machine: Machine, stated: str | None) -> str | None:
 
 def dependencies() -> list[str]:
     """All but onnxruntime: pyproject.toml tells a Jetson by its kernel, which an image built elsewhere lacks."""
-    found = re.search(r"^dependencies = (\[.*?^\])", (CHECKOUT / "pyproject.toml").read_text(), re.M | re.S)
+    return [line for line in _declared("dependencies") if not line.startswith("onnxruntime")]
+
+
+def extras(choices: Choices) -> list[str]:
+    """What the optional listeners need, so that a setting alone turns one on. A folder of wheels may lack them."""
+    offered = [name for name, wheel in _EXTRAS.items() if not choices.wheels or choices.newest_wheel(wheel)]
+    return [line for name in offered for line in _declared(name)]
+
+
+def _declared(key: str) -> list[str]:
+    found = re.search(rf"^{key} = (\[.*?\])$", (CHECKOUT / "pyproject.toml").read_text(), re.M | re.S)
     assert found, "Python 3.10 has no TOML reader, so the list has to keep this layout"
-    return [line for line in ast.literal_eval(found[1]) if not line.startswith("onnxruntime")]
+    return list(ast.literal_eval(found[1]))
 
 
 def gets_pycuda(machine: Machine, choices: Choices) -> bool:
@@ -90,7 +101,7 @@ def environment_steps(machine: Machine, choices: Choices) -> list[Step]:
         steps.append(Step(f"Make a Python {machine.python} environment that sees the system's libraries", [venv]))
     steps += onnxruntime_steps(machine, choices)
 
-    libraries = [*dependencies(), onnxruntime_requirement(machine, choices)]
+    libraries = [*dependencies(), *extras(choices), onnxruntime_requirement(machine, choices)]
     compiler: list[str] = []
     if gets_pycuda(machine, choices):
         libraries.append("pycuda")
