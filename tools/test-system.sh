@@ -8,13 +8,13 @@ source "$(dirname "$0")/common.sh"
 cache=.cache/system
 need_packages qemu-system-x86 mmdebstrap debian-archive-keyring e2fsprogs
 
-if [ ! "$cache/wheels/.ready" -nt pyproject.toml ]; then
+if [ ! "$cache/wheels/.ready" -nt pyproject.toml ] || [ ! "$cache/wheels/.ready" -nt tools/test-system.sh ]; then
     rm -rf "$cache/wheels"
     # Two of TensorRT-RTX's packages come as source archives, and pip takes only wheels for another platform.
     python -m pip wheel --quiet --wheel-dir "$cache/built" tensorrt-rtx-cu12
     python -m pip download --quiet --dest "$cache/wheels" --find-links "$cache/built" --only-binary :all: \
         --python-version 3.11 --platform=manylinux{2014,_2_{17..36}}_x86_64 \
-        '.[rtx]' hatchling
+        '.[rtx,grpc,frigate]' hatchling
     rm -r "$cache/built"
     touch "$cache/wheels/.ready"
 fi

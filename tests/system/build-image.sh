@@ -8,7 +8,7 @@ trap 'rm -rf --one-file-system "$root"' EXIT
 chmod 755 "$root"
 
 mmdebstrap --variant=essential --dpkgopt='path-exclude=/usr/share/doc/*' \
-    --include=systemd,systemd-sysv,udev,dbus,kmod,procps,passwd,curl,libstdc++6 \
+    --include=systemd,systemd-sysv,udev,dbus,kmod,procps,passwd,curl,libstdc++6,nginx,openssl \
     --include=python3,python3-venv,linux-image-cloud-amd64,initramfs-tools,zstd bookworm "$root"
 
 # A chroot runs at full speed; under emulation, compiling these to bytecode alone would take many minutes.
@@ -31,6 +31,7 @@ systemctl --quiet --root "$root" enable agent.service
 # Nothing here needs them, and under emulation they double the time to boot.
 systemctl --quiet --root "$root" mask systemd-udevd.service systemd-udev-trigger.service serial-getty@.service \
     getty.target
+systemctl --quiet --root "$root" disable nginx.service
 printf '127.0.0.1 localhost board\n' >"$root/etc/hosts"
 echo board >"$root/etc/hostname"
 

@@ -3,8 +3,9 @@ import tarfile
 import numpy as np
 import pytest
 
+from tests.simulator import driver
 from tests.support import graphs
-from tests.support.checkout import build_wheel, copy_checkout
+from tests.support.checkout import CHECKOUT, build_wheel, copy_checkout
 from tests.support.machine import CACHE, Machine
 
 
@@ -34,6 +35,8 @@ def booted(tmp_path_factory):
     with tarfile.open(folder / "payload.tar", "w") as payload:
         for name in ("edged", "models"):
             payload.add(folder / name, name)
+        # The machine has no compiler for the simulated device's driver.
+        payload.add(driver.library(), f"edged/{driver.library().relative_to(CHECKOUT)}")
         for each in [wheel, *(CACHE / "wheels").glob("*.whl")]:
             if not each.name.startswith("tensorrt"):
                 payload.add(each, f"wheels/{each.name}")

@@ -1,12 +1,15 @@
 """The life of one installation under a real systemd. Each test starts where the one before it ended."""
 
 import json
+import re
 import shlex
 
+import numpy as np
 import pytest
+from tritonclient.grpc import service_pb2
 
 from edged.version import __version__
-from tests.support.checkout import dockerfile
+from tests.support.checkout import CHECKOUT, dockerfile
 
 pytestmark = [pytest.mark.system, pytest.mark.timeout(3600)]
 
@@ -176,6 +179,130 @@ def test_an_upgrade_keeps_models_and_edited_settings(machine):
     assert f'version="{__version__}.post1"' in machine.run("curl --silent http://127.0.0.1:9717/metrics")
     machine.run(f"grep 'memory_limit: 600MiB' {SETTINGS}")
     assert_answers(machine, "first")
+
+
+def write(machine, path, text):
+    machine.run(f"mkdir -p $(dirname {path}); printf %s {shlex.quote(text)} > {path}")
+
+
+def drop_in(machine, name, line):
+    write(machine, f"/run/systemd/system/edged.service.d/{name}.conf", f"[Service]\n{line}\n")
+    machine.run("systemctl daemon-reload")
+
+
+def configure(machine, then, **settings):
+    write(machine, SETTINGS, json.dumps(settings))
+    machine.run(f"systemctl {then} edged")
+
+
+def forget_everything(machine):
+    machine.run("systemctl stop edged.socket edged.service; find /var/lib/edged -mindepth 1 -delete")
+
+
+@pytest.fixture(scope="module")
+def signing(booted):
+    """The settings of a board that uploads. Only verified plans are shared, so it gets the simulated device.
+
+    The device's folder is one that the unit may write to already, so the sandbox stays as it was installed.
+    """
+    variables = "PYTHONPATH=/srv/edged/tests/simulator/site:/srv/edged SIMULATED_DEVICE=/var/cache/edged/device"
+    create = "from tests.simulator import simulated; simulated('/var/cache/edged/device').__enter__()"
+    booted.run(f'runuser -u edged -- env {variables} python3 -c "{create}"')
+    drop_in(booted, "device", f"Environment={variables}")
+    public = booted.run("edgectl cache keygen --output /etc/edged/signing.key; chown edged /etc/edged/signing.key")
+    forget_everything(booted)
+    booted.run("systemctl start edged")
+    return {"trusted_keys": [public], "signing_key": "/etc/edged/signing.key"}
+
+
+def load_verified(machine):
+    """Returns how many engines were built, and how many were found."""
+    status = edgectl(machine, "load first.onnx --wait")
+    assert (status["backend"], status["verified"], status["build"]["state"]) == ("tensorrt", "yes", "done"), status
+    return status["build"]["built"], status["build"]["cached"]
+
+
+def upload_outcome(machine):
+    """That of the first attempt since the service started."""
+    counted = "curl --silent http://127.0.0.1:9717/metrics | grep '^edged_remote_cache_uploads_total.* [1-9]'"
+    machine.wait_until(counted)
+    return machine.run(counted).split('"')[1]
+
+
+def assert_a_new_board_fetches(machine, cache):
+    forget_everything(machine)
+    configure(machine, "start", cache=cache | {"signing_key": "off"})
+    assert load_verified(machine) == (0, 1)
+    assert 'lookups_total{outcome="fetched"} 1.0' in machine.run("curl --silent http://127.0.0.1:9717/metrics")
+    assert machine.run("grep -c '^..violation' /var/cache/edged/device/events || true") == "0"
+
+
+def test_sharing_through_nginx_as_the_manual_says(machine, signing):
+    """The upload trusts cache.ca_file, and the fetch trusts the system's authorities."""
+    manual = "".join(page.read_text() for page in CHECKOUT.glob("docs/**/fleet.md"))
+    [server] = re.findall(r"```nginx\n(.*?)```", manual, re.DOTALL)
+    token = machine.run("openssl rand -hex 20")
+    write(machine, "/etc/nginx/conf.d/edged.conf", server.replace("YOUR_TOKEN", token))
+    machine.run(f"""
+        echo 127.0.0.1 cache.example.com >> /etc/hosts
+        openssl req -x509 -newkey ed25519 -nodes -subj /CN=cache -addext subjectAltName=DNS:cache.example.com \\
+            -out /etc/nginx/cache.pem -keyout /etc/nginx/cache.key
+        install -d -o www-data /srv/edged-cache
+        systemctl start nginx
+        cp /etc/nginx/cache.pem /etc/edged/ca.pem
+        echo {token} > /etc/edged/token; chown edged /etc/edged/token; chmod 600 /etc/edged/token""")
+    cache = signing | {"remote": "https://cache.example.com:8443", "token_file": "/etc/edged/token"}
+    configure(machine, "reload", cache=cache | {"ca_file": "/etc/edged/ca.pem"})
+    assert load_verified(machine) == (1, 0)
+    assert upload_outcome(machine) == "done"
+    assert machine.run("stat -c %U /srv/edged-cache/records-1/*") == "www-data"
+
+    machine.run("mv /etc/edged/ca.pem /usr/local/share/ca-certificates/cache.crt; update-ca-certificates")
+    assert_a_new_board_fetches(machine, cache)
+    assert token not in journal(machine)
+    machine.run("systemctl stop nginx; rm -r /srv/edged-cache")
+
+
+def test_sharing_through_a_folder_that_is_mounted_while_the_service_runs(machine, signing):
+    forget_everything(machine)
+    machine.run("systemctl start edged; mount --mkdir -t tmpfs -o mode=2770,gid=edged shared /srv/edged-cache")
+    cache = signing | {"remote": "/srv/edged-cache"}
+    configure(machine, "reload", cache=cache)
+    assert load_verified(machine) == (1, 0)
+    assert upload_outcome(machine) == "done"
+    assert machine.run("find /srv/edged-cache -type f -printf '%m %g\\n' | sort -u") == "660 edged"
+    assert_a_new_board_fetches(machine, cache)
+
+
+def test_sharing_through_another_folder_needs_the_drop_in_that_the_log_names(machine, signing):
+    machine.run("mount --mkdir -t tmpfs -o mode=2770,gid=edged shared /mnt/engines")
+    configure(machine, "restart", cache=signing | {"remote": "/mnt/engines"})
+    assert upload_outcome(machine) == "failed"
+    assert re.search("/mnt/engines is read-only.*ReadWritePaths=", journal(machine))
+    drop_in(machine, "folder", "ReadWritePaths=/mnt/engines")
+    machine.run("systemctl restart edged")
+    assert upload_outcome(machine) == "done"
+    machine.run("ls /mnt/engines/records-1/*")
+
+
+def test_the_listeners_of_the_extras_need_only_their_settings(machine):
+    grpc, frigate = "/run/edged-grpc/grpc.sock", "/run/edged-frigate/detector"
+    configure(machine, "reload", grpc={"listen": f"unix:{grpc}"}, frigate={"listen": f"ipc://{frigate}"})
+    x = {"name": "x", "datatype": "FP32", "shape": [1, 8, 16, 16]}
+    message = service_pb2.ModelInferRequest(model_name="first", inputs=[x], raw_input_contents=[bytes(8192)])
+    framed = message.ByteSize().to_bytes(5, "big") + message.SerializeToString()
+    call = (
+        f"echo {framed.hex().upper()} | basenc --base16 -d | curl --silent --http2-prior-knowledge --data-binary @- "
+        f"--unix-socket {grpc} -H 'content-type: application/grpc' -H 'te: trailers' "
+        "http://localhost/inference.GRPCInferenceService/ModelInfer | basenc --base16 --wrap 0"
+    )
+    answer = service_pb2.ModelInferResponse.FromString(bytes.fromhex(machine.run(call, "member"))[5:])
+    # The model has no biases, so zeros reach its Sigmoid.
+    assert np.frombuffer(answer.raw_output_contents[0], np.float32).tolist() == [0.5] * 8 * 12 * 12
+    for path in (grpc, frigate):
+        connect = f"python3 -c \"import socket; socket.socket(socket.AF_UNIX).connect('{path}')\""
+        machine.run(connect, "member")
+        assert "Permission denied" in machine.attempt(connect, "outsider").err
 
 
 def test_uninstall_keeps_the_models_and_a_purge_does_not(machine):

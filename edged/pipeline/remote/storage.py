@@ -3,6 +3,7 @@
 import asyncio
 import concurrent.futures
 import contextlib
+import errno
 import os
 import shutil
 import threading
@@ -20,6 +21,10 @@ T = TypeVar("T")
 CHUNK = 1 << 20
 # Seconds for which the server or the folder may be silent.
 PATIENCE = 10.0
+_SANDBOX = (
+    "The service can write only to /srv/edged-cache, and to a folder that `sudo systemctl edit edged` lists under "
+    "ReadWritePaths=. Restart it after you make or list the folder"
+)
 
 
 class Storage(Protocol):
@@ -60,7 +65,12 @@ class Folder:
 
     async def put(self, name: str, source: Path) -> None:
         with store_errors("write", self._root / name):
-            await _abandonable(lambda: self._copy(source, self._root / name))
+            try:
+                await _abandonable(lambda: self._copy(source, self._root / name))
+            except OSError as error:
+                if error.errno == errno.EROFS:
+                    raise StoreError(f"{self._root} is read-only. {_SANDBOX}") from None
+                raise
 
     def _copy(self, source: Path, target: Path) -> None:
         root = self._root.stat()
