@@ -14,10 +14,11 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
+import psutil
 import yaml
 
 from tests.support.checkout import CHECKOUT
-from tests.support.daemon import BIN, TIMEOUT
+from tests.support.daemon import BIN, TIMEOUT, is_alive, wait_until
 
 GUIDES = CHECKOUT / "docs/guides"
 SETTINGS = "/etc/edged/edged.yaml"
@@ -95,12 +96,11 @@ class Machine:
         return printed
 
     def close(self):
+        children = psutil.Process(self._shell.pid).children(recursive=True)
         # The group is this shell's own, and holds its daemon.
         os.killpg(self._shell.pid, signal.SIGTERM)
         self._shell.communicate()
-        socket, deadline = self.folder / "run/edged.sock", time.monotonic() + TIMEOUT
-        while socket.exists() and time.monotonic() < deadline:
-            time.sleep(0.05)
+        wait_until(lambda: not any(map(is_alive, children)), "the shell's daemon to end")
         with contextlib.suppress(FileNotFoundError):
             print((self.folder / "edged.log").read_text())
         self._temporary.cleanup()
