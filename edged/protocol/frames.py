@@ -36,6 +36,7 @@ IMAGE, ENCODED = "image", "encoded"
 REPEAT, UNCHANGED = HEADER.pack(RUN, 0), HEADER.pack(RESULT, 0)
 HEADER_READ = (HEADER.size, socket.CMSG_SPACE(4), int(socket.MSG_CMSG_CLOEXEC))
 _NO_SIGNAL = int(socket.MSG_NOSIGNAL)
+_SEND_IF_ROOM = _NO_SIGNAL | int(socket.MSG_DONTWAIT)
 
 Ancillary = list[tuple[int, int, Any]]
 Count = Annotated[int, Meta(ge=0, le=1 << 48)]
@@ -43,7 +44,7 @@ _Side = Annotated[int, Meta(gt=0, le=MAX_SIDE)]
 SequenceControl = Literal["start", "continue"]
 Message = tuple[bytes, Ancillary, int, Any]
 
-_READ_IF_THERE = (*HEADER_READ[:2], HEADER_READ[2] | int(socket.MSG_DONTWAIT))
+READ_IF_THERE = (*HEADER_READ[:2], HEADER_READ[2] | int(socket.MSG_DONTWAIT))
 # With a slow peer or a busy machine, only one wait in this many begins with polling.
 MAX_BACKOFF = 1024
 
@@ -134,6 +135,15 @@ def send(sock: socket.socket, data: bytes, descriptor: int | None = None) -> Non
         sock.sendall(data, _NO_SIGNAL)
 
 
+def send_if_room(sock: socket.socket, header: bytes) -> bool:
+    """Returns False, and sends nothing, if it would have to wait. A Unix socket never splits so few bytes."""
+    try:
+        sock.send(header, _SEND_IF_ROOM)
+    except BlockingIOError:
+        return False
+    return True
+
+
 def finish_header(sock: socket.socket, start: bytes, ancillary: Ancillary) -> tuple[int, int, int | None]:
     """Takes what `sock.recvmsg(*HEADER_READ)` gave, and returns the frame's kind, length and descriptor.
 
@@ -205,11 +215,18 @@ class SpinReader:
             return message
         return sock.recvmsg(*HEADER_READ)
 
+    def poll_header(self, sock: socket.socket) -> Message | None:
+        """For a caller that waits in its own way."""
+        if self._polls_to_skip:
+            self._polls_to_skip -= 1
+            return None
+        return self._poll(sock)
+
     def _poll(self, sock: socket.socket) -> Message | None:
         end = perf_counter() + self._poll_seconds
         while perf_counter() < end:
             try:
-                message = sock.recvmsg(*_READ_IF_THERE)
+                message = sock.recvmsg(*READ_IF_THERE)
             except BlockingIOError:
                 # The peer may be waiting for this very core.
                 os.sched_yield()

@@ -45,6 +45,7 @@ class DeclaredModels:
         self._attempts: dict[str, _Attempt] = {}
         # The models that could not be loaded, each with the state of its files at that time.
         self._failed: dict[str, list[object]] = {}
+        self._has_failed = asyncio.Event()
         # Those of them whose load was cancelled. Time alone does not start them again.
         self._cancelled: set[str] = set()
 
@@ -77,6 +78,9 @@ class DeclaredModels:
     async def watch(self) -> None:
         """Loads a model that failed as soon as its file appears or changes."""
         for polls in itertools.count(1):
+            while not self._failed:
+                self._has_failed.clear()
+                await self._has_failed.wait()
             await asyncio.sleep(_POLL_INTERVAL)
             await self.retry_failed(only_changed=polls not in _RETRY_POLLS)
 
@@ -116,6 +120,7 @@ class DeclaredModels:
         except Exception as error:
             log.error("models.%s: %s", name, error, exc_info=not isinstance(error, EdgedError))
             self._failed[name] = stamps
+            self._has_failed.set()
             if isinstance(error, LoadCancelled):
                 self._cancelled.add(name)
             self._manager.report_failure(name, EdgedError(str(error)))

@@ -15,11 +15,24 @@ from edged.errors import Busy, EdgedError, InvalidRequest, OutOfMemory, Sequence
 from edged.limits.serving import PEAK_SECONDS
 from edged.protocol import frames
 from edged.protocol.arrays import TensorLayout, is_view, value_of
-from edged.protocol.frames import ERROR, REPEAT, RESULT, RUN, UNCHANGED, Ancillary, Error, Result, Run, SpinReader
+from edged.protocol.frames import (
+    ERROR,
+    REPEAT,
+    RESULT,
+    RUN,
+    UNCHANGED,
+    Ancillary,
+    Error,
+    Message,
+    Result,
+    Run,
+    SpinReader,
+)
 from edged.protocol.memory import SharedMemory, attach, is_oversized
 from edged.runtime.buffers import SharedRange
 from edged.runtime.runner.backend_slot import BackendSlot
 from edged.runtime.runner.model_instance import Host, ModelInstance
+from edged.runtime.runner.multiplexer import Remainder
 from edged.runtime.runner.predicting import Predictor
 from edged.runtime.runner.request import Request
 from edged.runtime.runner.sequence import Sequence, Step
@@ -33,6 +46,8 @@ log = logging.getLogger(__name__)
 SEND_TIMEOUT = 30.0
 # Enough for a client in a tight loop, and nothing beside the time between two camera frames.
 _POLL_SECONDS = 1e-4
+# Beside a longer run, changing threads costs little.
+_QUICK_SECONDS = 1e-3
 # After this long without a step, a sequence is no tight loop, and a copy of its state costs little.
 _PAUSE_SECONDS = 1.0
 # The memory that an element of an inline output takes while it is encoded, with the copies of its text.
@@ -100,7 +115,9 @@ class Connection:
         try:
             frames.set_timeout(self.sock, socket.SO_SNDTIMEO, SEND_TIMEOUT)
             while True:
-                self._serve_one()
+                self._serve_one(self._reader.read_header(self.sock))
+                if (request := self._request) and request.has_queued and self._is_quick_repeat(request):
+                    self.model.multiplexer.serve(self.sock, self._serve_repeat, self._host.limits.queue)
         except TooLarge as error:
             # The body was left unread, so the next frame cannot be found.
             self._abandon(error)
@@ -115,8 +132,32 @@ class Connection:
             if self._outputs is not None:
                 self._outputs.close()
 
-    def _serve_one(self) -> None:
-        start, ancillary, _, _ = self._reader.read_header(self.sock)
+    def _serve_one(self, message: Message) -> None:
+        frames.send(self.sock, *self._answer_frame(message))
+
+    def _is_quick_repeat(self, request: Request) -> bool:
+        # A batch is made of requests that wait on their own threads.
+        return self._repeatable and request.run_seconds < _QUICK_SECONDS and not self.model.command.max_batch
+
+    def _serve_repeat(self, arrived: float) -> Remainder | None:
+        """It runs on the multiplexer's thread, while that of the connection sleeps."""
+        try:
+            message = self.sock.recvmsg(*frames.READ_IF_THERE)
+        except BlockingIOError:
+            return None
+        request = self._request
+        if not (message[0] == REPEAT and not message[1] and request and self._is_quick_repeat(request)):
+            return partial(self._serve_one, message)
+        request.arrived = arrived
+        reply, descriptor = self._answer_frame(message)
+        request.arrived = 0.0
+        if reply is UNCHANGED and frames.send_if_room(self.sock, reply):
+            return None
+        return partial(frames.send, self.sock, reply, descriptor)
+
+    def _answer_frame(self, message: Message) -> tuple[bytes, int | None]:
+        """Reads the rest of a frame. Returns the reply, and the descriptor that goes with it."""
+        start, ancillary, _, _ = message
         request = self._request if start == REPEAT and self._repeatable and not ancillary else None
         if request is None:
             frame = self._read_frame(start, ancillary)
@@ -137,7 +178,7 @@ class Connection:
             if self.sequence:
                 self.sequence.idle_since = time.monotonic()
             reply, descriptor = self._refusal(error), None
-        frames.send(self.sock, reply, descriptor)
+        return reply, descriptor
 
     def _read_frame(self, start: bytes, ancillary: Ancillary) -> tuple[int, bytes, int | None]:
         kind, length, descriptor = frames.finish_header(self.sock, start, ancillary)

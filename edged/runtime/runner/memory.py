@@ -68,6 +68,7 @@ class RunnerMemory:
         # The addresses that may be mapped just now beyond the room that is left, such as for an opening.
         self._allowances: list[int] = []
         self._reported = 0
+        self._seen: object = None
         # For each model that is being loaded, the claim that has opened it.
         self._loading: dict[str, int] = {}
         # What the process holds with no model; and its anonymous memory, as far as it has been accounted for.
@@ -117,6 +118,15 @@ class RunnerMemory:
             if tenant:
                 tenant.grown = max(tenant.grown + self._accounted - earlier, 0)
         self.report()
+
+    def watch(self) -> None:
+        """Follows changes that nothing announces. It costs an idle runner one look at the board's memory."""
+        activities = [tenant.activity for tenant in self._tenants()]
+        seen = read_memory().available // SLACK, activities
+        if seen != self._seen or any(is_running for is_running, _ in activities):
+            self._seen = seen
+            self.account()
+            self.report()
 
     def report(self, settled: int = 0) -> None:
         self.enforce()

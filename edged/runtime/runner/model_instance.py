@@ -20,6 +20,7 @@ from edged.runtime.runner.backend_slot import BackendSlot, unbind
 from edged.runtime.runner.counters import Counters
 from edged.runtime.runner.memory import UNLIMITED, RunnerMemory
 from edged.runtime.runner.model_memory import Footprint, ModelMemory
+from edged.runtime.runner.multiplexer import Multiplexer
 from edged.runtime.runner.request import Request
 from edged.runtime.runner.request_queue import RequestQueue
 from edged.runtime.runner.traffic import TrafficRecorder
@@ -55,6 +56,8 @@ class Host(Protocol):
 
     def die(self, fault: BackendFault) -> NoReturn: ...
 
+    def spawn(self, target: Callable[..., None], *arguments: Any) -> None: ...
+
     def find(self, name: str) -> "ModelInstance | None": ...
 
 
@@ -64,6 +67,7 @@ class ModelInstance:
         self.has_had_sequences = self.is_retired = False
         self.traffic = TrafficRecorder(command.flag)
         self.memory = ModelMemory(host.memory, self._use)
+        self.multiplexer = Multiplexer(host.spawn)
         self._host = host
         self._overran: Request | None = None
         self._queue = RequestQueue()
@@ -135,12 +139,13 @@ class ModelInstance:
 
     def answer(self, request: Request) -> tuple[list[Any] | None, BackendSlot]:
         """As `BackendSlot.run`, with the slot that was taken."""
-        start = monotonic()
+        start = began = request.arrived or monotonic()
         request.deadline = start + request.timeout
         values: list[Any] | None
         if self._queue.enter(request, self._host.limits.queue):
             command, busy = self._command, self._host.busy
-            self._running, self._running_since = request, monotonic()
+            self._running_since = began = monotonic()
+            self._running = request
             busy[command.slot] = IN_PLAN if self._plan else IN_FALLBACK
             try:
                 if self._closed:
@@ -161,8 +166,9 @@ class ModelInstance:
         slot.last_used = now = monotonic()
         self.counters.answered(slot.name, now - start)
         self._record(request, slot is self._plan, now)
-        if now - start > _MEASURED_SECONDS:
-            self.memory.ran(now - start, now)
+        request.run_seconds = now - began
+        if request.run_seconds > _MEASURED_SECONDS:
+            self.memory.ran(request.run_seconds, now)
         return values, slot
 
     def _record(self, request: Request, on_tensorrt: bool, now: float) -> None:
@@ -183,6 +189,7 @@ class ModelInstance:
 
     def watch(self, now: float) -> None:
         """Ends a run that is past its deadline, and closes what has been idle."""
+        self.multiplexer.watch(now)
         if self._running is not None:
             self._end_late_run(now)
             self._end_overrun()

@@ -47,6 +47,8 @@ from edged.version import __version__
 log = logging.getLogger(__name__)
 
 WATCH_INTERVAL = 0.5
+# With no connection there is no deadline to keep.
+_IDLE_WATCH_INTERVAL = 2.0
 # Seconds without a request after which a connection gives way to a new one, if there is no room for both.
 GIVE_WAY_AFTER = 2.0
 # When memory is short, a connection that shares this much is closed. Its client connects again.
@@ -65,6 +67,7 @@ class Runner:
         self._send_lock = threading.Lock()
         self._models: dict[str, ModelInstance] = {}
         self._connections: set[Connection] = set()
+        self._has_connected = threading.Event()
         self._sequences = SequenceTable(self)
         self.memory = RunnerMemory(self.notify, lambda: [model.memory for model in self._instances()])
         line = self._commands.readline()
@@ -79,12 +82,12 @@ class Runner:
 
     def run(self) -> None:
         """Returns when the supervisor has gone."""
-        self._spawn(self._accept)
-        self._spawn(self._watch)
+        self.spawn(self._accept)
+        self.spawn(self._watch)
         for line in self._commands:
             command = msgspec.json.decode(line, type=Command)
             if isinstance(command.action, LoadModel | UnloadModel | SaveRequests | FreeMemory):
-                self._spawn(self._execute, command)
+                self.spawn(self._execute, command)
             else:
                 self._execute(command)
 
@@ -222,10 +225,11 @@ class Runner:
         sock.setblocking(True)
         connection = Connection(sock, model, self, self._sequences)
         self._connections.add(connection)
+        self._has_connected.set()
         if model.is_retired:
             connection.end()
         try:
-            self._spawn(self._serve, connection)
+            self.spawn(self._serve, connection)
         except RuntimeError:
             self._connections.discard(connection)
             raise
@@ -249,22 +253,25 @@ class Runner:
 
     def _watch(self) -> None:
         while True:
+            self._has_connected.clear()
+            if not self._connections:
+                self._has_connected.wait(_IDLE_WATCH_INTERVAL - WATCH_INTERVAL)
             time.sleep(WATCH_INTERVAL)
             # A request may have taken all that the runner is allowed, for a moment.
             with contextlib.suppress(MemoryError):
                 self._watch_once()
 
     def _watch_once(self) -> None:
-        expire_abandoned(self._connections.copy())
+        if self._connections:
+            expire_abandoned(self._connections.copy())
         now = time.monotonic()
-        self.memory.account()
-        self.memory.report()
+        self.memory.watch()
         for model in self._instances():
             model.watch(now)
         for connection in self._connections.copy():
             connection.watch(now)
 
-    def _spawn(self, target: Callable[..., None], *arguments: Any) -> None:
+    def spawn(self, target: Callable[..., None], *arguments: Any) -> None:
         def start(allowance: int) -> None:
             with self.memory.allowing(allowance):
                 threading.Thread(target=target, args=arguments, daemon=True).start()

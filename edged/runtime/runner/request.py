@@ -31,6 +31,10 @@ class Request:
         # Answers the client from another thread, for a run that will never return.
         self.abandon = abandon
         self.deadline = 0.0
+        # When it arrived, if that was some time before it was read.
+        self.arrived = 0.0
+        # Whether it had to wait for its last turn, and how long that turn took.
+        self.has_queued, self.run_seconds = False, 0.0
         # The inputs' shapes, once the request has been recorded.
         self.shape_key: ShapeKey | None = None
         # The inode of the client's shared memory, and the backend on which this request ended an earlier runner.

@@ -19,6 +19,7 @@ class RequestQueue:
     def enter(self, request: Request, depth: int) -> bool:
         """True when it is the request's turn; False if another request's batch has answered it."""
         with self.mutex:
+            request.has_queued = self._taken
             if not self._taken:
                 self._taken = True
                 return True
