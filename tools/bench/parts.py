@@ -36,7 +36,7 @@ MODELS = [*SMALL, "resnet50", "minilm"]
 MAX_BATCH = 16
 # The kind of address that each way of each server uses.
 _WAYS = {
-    EDGED: {"bind": "socket", "infer": "socket", "HTTP binary": "http"},
+    EDGED: {"bind": "socket", "infer": "socket", "HTTP binary": "http", "gRPC": "grpc"},
     TRITON: {"HTTP binary": "http", "gRPC": "grpc", "HTTP + shared memory": "http", "gRPC + shared memory": "grpc"},
     MOSEC: {"raw HTTP": "http"},
 }
@@ -69,7 +69,7 @@ class Bench:
             with (servers.triton if name == TRITON else servers.mosec)(workloads) as server:
                 yield server
             return
-        with servers.edged(self.new_state()) as server, _scraping(server):
+        with servers.edged(self.new_state(), with_grpc=True) as server, _scraping(server):
             for workload in workloads:
                 servers.load(server, workload.name, workload)
             yield server

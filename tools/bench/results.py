@@ -115,9 +115,16 @@ def _throughput_lead(results: Results) -> float:
     return edged / triton
 
 
-def _http_lead(results: Results) -> float:
-    triton, edged = (results.latency["frame"][name]["HTTP binary"].p50 for name in (TRITON, EDGED))
-    return triton / edged
+def _protocol_lead(way: str, model: str) -> Target:
+    def read(results: Results) -> float:
+        triton, edged = (results.latency[model][name][way].p50 for name in (TRITON, EDGED))
+        return triton / edged
+
+    return Target(f"{way}, {model}: Triton's p50 over edged's", "above", 1, "x", read)
+
+
+def _crowded_share(results: Results) -> float:
+    return results.by_clients[64].per_second / max(each.per_second for each in results.by_clients.values())
 
 
 def _first_answer(case: str, limit: float) -> Target:
@@ -132,7 +139,8 @@ TARGETS = [
     *(_lead(model, limit) for model, limit in (("tiny", 6), ("frame", 2.5), ("echo", 2))),
     *(_overhead("resnet50", way, 1.02) for way in ("bind", "infer")),
     Target("tiny, 4 clients: best requests a second over Triton's best", "at least", 5, "x", _throughput_lead),
-    Target("HTTP binary, frame: Triton's p50 over edged's", "above", 1, "x", _http_lead),
+    Target("tiny, 64 clients: requests a second over those of the best number", "at least", 0.5, "x", _crowded_share),
+    *(_protocol_lead(way, model) for way in ("HTTP binary", "gRPC") for model in ("tiny", "frame")),
     Target("PSS, idle, with three models", "at most", 100, " MiB", lambda r: r.footprints[EDGED].pss_bytes / 2**20),
     Target("CPU, idle, of one core", "at most", 0.1, "%", lambda r: 100 * r.footprints[EDGED].idle_cpu_share),
     _first_answer(AFTER_LOAD, 5),

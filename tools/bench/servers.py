@@ -85,17 +85,17 @@ def peer_python(peer: str) -> Path:
 
 
 @contextlib.contextmanager
-def edged(state: Path) -> Iterator[Server]:
+def edged(state: Path, *, with_grpc: bool = False) -> Iterator[Server]:
     """It serves whatever was loaded into `state` before."""
-    http, metrics = _free_addresses(2)
+    http, metrics, grpc = _free_addresses(3)
     with tempfile.TemporaryDirectory(prefix="edged-") as folder:
         path = Path(folder, "edged.sock")
         settings = ["providers=[cpu]", "runtime.threads=1", f"http.listen={http}", f"metrics.listen={metrics}"]
+        settings += [f"grpc.listen={grpc}"] if with_grpc else []
         command = [sys.executable, "-m", "edged.daemon.main", "--config=/dev/null", f"--socket={path}"]
         command += [f"--state-dir={state}", *(f"--set={setting}" for setting in settings)]
-        with _running(
-            command, {}, {"socket": str(path), "http": http, "metrics": metrics}, lambda: answers(path)
-        ) as up:
+        addresses = {"socket": str(path), "http": http, "metrics": metrics, "grpc": grpc}
+        with _running(command, {}, addresses, lambda: answers(path)) as up:
             yield up
 
 
@@ -112,7 +112,7 @@ def triton(workloads: Sequence[Path]) -> Iterator[Server]:
     home = python.parents[1] / f"lib/python{version}/site-packages/pytriton/tritonserver"
     stub = home / "backends/python/triton_python_backend_stub"
     if not stub.exists():
-        stub.symlink_to(home / "python_backend_stubs" / version / stub.name)
+        stub.symlink_to(Path("../../python_backend_stubs", version, stub.name))
     environment = {
         "PATH": f"{python.parent}{os.pathsep}{os.environ['PATH']}",
         "LD_LIBRARY_PATH": sysconfig.get_config_var("LIBDIR"),
