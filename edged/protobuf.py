@@ -35,6 +35,8 @@ def read_fields(data: mmap.mmap | memoryview, at: int, end: int) -> Iterator[tup
 
 
 def _varint(data: mmap.mmap | memoryview, at: int) -> tuple[int, int]:
+    if at < len(data) and (value := data[at]) < 0x80:
+        return value, at + 1
     value = 0
     for index, byte in enumerate(data[at : at + 10]):
         value |= (byte & 0x7F) << 7 * index

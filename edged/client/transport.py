@@ -97,7 +97,8 @@ class Transport:
     def _explain(self, error: OSError) -> EdgedError:
         if isinstance(error, PermissionError):
             return PermissionDenied(
-                f"permission denied on {self.path}; join its group (`sudo usermod -aG edged $USER`), then log in again"
+                f"permission denied on {self.path}; join its group (`sudo usermod -aG edged $USER`), then log in again."
+                " A container needs the group's id in `--group-add`"
             )
         if isinstance(error, BlockingIOError):
             return DeadlineExceeded(f"edged at {self.path} accepts no connections")

@@ -81,8 +81,8 @@ def _usable_settings(path: Path | None, overrides: list[str]) -> Settings:
     settings = read_settings(path, overrides)
     if settings.frigate.listen and importlib.util.find_spec("zmq") is None:
         raise InvalidSettings(f"frigate.listen needs edged[frigate]; run {sys.executable} -m pip install pyzmq")
-    if settings.grpc.listen and importlib.util.find_spec("grpclib") is None:
-        raise InvalidSettings(f"grpc.listen needs edged[grpc]; run {sys.executable} -m pip install 'grpclib<0.5'")
+    if settings.grpc.listen and importlib.util.find_spec("hpack") is None:
+        raise InvalidSettings(f"grpc.listen needs edged[grpc]; run {sys.executable} -m pip install hpack")
     return settings
 
 

@@ -221,15 +221,15 @@ def test_it_installs_every_dependency_but_onnxruntime():
 def test_the_listeners_extras_come_with_every_install_and_upgrade_unless_the_folder_of_wheels_lacks_them(tmp_path):
     def asked(*arguments):
         [line] = [line for line in script(board, *arguments).splitlines() if "aiohttp" in line]
-        return {word for word in shlex.split(line) if word.startswith(("grpclib", "pyzmq"))}
+        return {word for word in shlex.split(line) if word.startswith(("hpack", "pyzmq"))}
 
     board = Board(tmp_path, "6.2").install()
-    [grpclib] = set(re.findall(r'"(grpclib>[^"]*)"', (CHECKOUT / "pyproject.toml").read_text()))
-    assert asked() == {grpclib, "pyzmq"}
+    [hpack] = set(re.findall(r'"(hpack>[^"]*)"', (CHECKOUT / "pyproject.toml").read_text()))
+    assert asked() == {hpack, "pyzmq"}
     offline = ["--wheels", board.write("wheels/aiohttp-3.10.0-py3-none-any.whl").parent]
     assert asked(*offline) == set()
-    board.write("wheels/grpclib-0.4.9-py3-none-any.whl")
-    assert asked(*offline) == {grpclib}
+    board.write("wheels/hpack-4.1.0-py3-none-any.whl")
+    assert asked(*offline) == {hpack}
 
 
 def test_pip_is_asked_for_one_onnxruntime_whatever_the_extras_and_accepts_jetpack_6_0s():

@@ -419,17 +419,17 @@ def test_a_wrong_address_is_refused(text):
         grpc_endpoint(text)
 
 
-def test_without_grpclib_the_error_names_the_extra(tmp_path):
-    (tmp_path / "sitecustomize.py").write_text("import sys\nsys.modules['grpclib'] = None")
+def test_without_hpack_the_error_names_the_extra(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("import sys\nsys.modules['hpack'] = None")
     env = {"PYTHONPATH": f"{tmp_path}:{Path(__file__).parents[2]}"}
     with contextlib.closing(Daemon(tmp_path, {"grpc.listen": "127.0.0.1:0"})) as daemon:
         done = subprocess.run(daemon.command, env=env, capture_output=True, text=True, timeout=TIMEOUT)
     assert done.returncode == os.EX_CONFIG and "edged[grpc]" in done.stderr
 
 
-def test_the_supervisor_imports_grpclib_only_when_it_is_on_and_numpy_never():
+def test_the_supervisor_imports_hpack_only_when_it_is_on_and_numpy_never():
     program = """import sys, edged.daemon.server
-assert not {"grpclib", "h2", "google.protobuf"} & set(sys.modules)
+assert not {"hpack", "aiohttp", "google.protobuf"} & set(sys.modules)
 import edged.daemon.api.grpc.listener
 assert "numpy" not in sys.modules"""
     subprocess.run([sys.executable, "-c", program], check=True, timeout=TIMEOUT)

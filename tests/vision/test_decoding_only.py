@@ -7,7 +7,7 @@ import numpy as np
 
 from edged.client.files import gather_files
 from edged.config.settings import Settings, SettingsHolder
-from edged.daemon.api.inference import Inference, InferenceRequest
+from edged.daemon.api.inference import Inference, InferenceRequest, first_output, reading
 from edged.daemon.background import BackgroundTasks
 from edged.daemon.metrics import Metrics
 from edged.daemon.models.manager import ModelManager
@@ -27,10 +27,6 @@ def test_a_model_that_is_not_recognised_is_decoded_as_described(tmp_path):
     image = np.zeros((1, 3, 64, 64), np.float32)
     image[0, 1, 8:16, 16:24] = 1
 
-    async def read(size):
-        if size is not None:
-            yield image.tobytes()
-
     async def ask(store):
         scheduler = JobScheduler(SettingsHolder(Settings(providers=["cpu"])), store, Delegation(None, ""))
         models = ModelManager(store, scheduler, Metrics(), BackgroundTasks(), spawn_runner())
@@ -42,8 +38,8 @@ def test_a_model_that_is_not_recognised_is_decoded_as_described(tmp_path):
             vision = recognise(Signature(status.inputs, status.outputs), family="yolov8")
             tensor = Tensor("images", "float32", image.shape, 0, image.nbytes)
             run = Run([tensor], predict=Predict(None, json=True, vision=vision, size=(128, 128)))
-            async with Inference(models).infer("m", InferenceRequest(run, read)) as (_, contents):
-                answer = json.loads(bytes(contents[0]))
+            request = InferenceRequest(run, reading([image.tobytes()]))
+            answer = json.loads(await Inference(models).infer("m", request, first_output))
             await models.collect_garbage()
             assert len(models.names) == 2
             return answer

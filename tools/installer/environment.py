@@ -14,7 +14,7 @@ from tools.installer.runtime import onnxruntime_requirement, onnxruntime_steps
 from tools.installer.step import CHECKOUT, Choices, Refusal, Step, command
 
 _APT_INSTALL = "DEBIAN_FRONTEND=noninteractive apt-get install --quiet --yes --no-install-recommends"
-_EXTRAS = {"frigate": "pyzmq-*.whl", "grpc": "grpclib-*.whl"}
+_EXTRAS = {"frigate": "pyzmq-*.whl", "grpc": "hpack-*.whl"}
 
 
 def choose_jetpack(machine: Machine, stated: str | None) -> str | None:

@@ -1,6 +1,7 @@
 """Who may do what. The socket's permissions decide who connects; these checks come after."""
 
 import contextlib
+import functools
 import grp
 import ipaddress
 import os
@@ -61,18 +62,20 @@ def check_not_a_browser(host: str, origin: str | None, allowed_hosts: Collection
     """A page sends an Origin with every POST, and one that rebinds its name to this machine sends that name."""
     if origin is not None:
         raise PermissionDenied("requests from web pages are refused")
-    try:
-        name = (urlsplit("//" + host).hostname or "").rstrip(".")
-    except ValueError:
-        name = ""
+    if (name := _host_name(host)) is None:
+        return
     own = socket.gethostname().lower()
-    if not _is_address(name) and name not in ("localhost", own, f"{own}.local", *map(str.lower, allowed_hosts)):
+    if name not in ("localhost", own, f"{own}.local", *map(str.lower, allowed_hosts)):
         raise PermissionDenied(f"the host name {host!r} is not among http.hosts")
 
 
-def _is_address(name: str) -> bool:
+@functools.lru_cache(maxsize=16)
+def _host_name(host: str) -> str | None:
+    """The name in a Host header, or None if it has an IP address."""
+    name = ""
     try:
+        name = (urlsplit("//" + host).hostname or "").rstrip(".")
         ipaddress.ip_address(name)
     except ValueError:
-        return False
-    return True
+        return name
+    return None

@@ -4,126 +4,129 @@ Nothing here knows a transport. A front end decodes its request, and turns an `E
 """
 
 import asyncio
-import contextlib
 import socket
-from collections.abc import AsyncIterator, Callable, Iterator
-from typing import NamedTuple
+import time
+from collections.abc import Awaitable, Callable, Iterable
+from typing import NamedTuple, TypeVar
 
 from msgspec.structs import replace
 
+from edged.daemon.api.loop_channel import LoopChannel
 from edged.daemon.api.sequences import Sequences, SequenceStep
 from edged.daemon.models.manager import ModelManager
 from edged.errors import DeadlineExceeded, InvalidRequest, Unreachable
 from edged.protocol import frames
-from edged.protocol.channel import LATE_STEP_SECONDS, RECONNECTIONS, Channel, sequence_lost
-from edged.protocol.frames import ENCODED, HEADER, HEADER_READ, IMAGE, Predict, Result, Run, check_size
+from edged.protocol.channel import LATE_STEP_SECONDS, RECONNECTIONS, sequence_lost
+from edged.protocol.frames import ENCODED, IMAGE, Predict, Result, Run, check_size
 
 # Seconds after which an unused channel gives its memory back.
 _LINGER = 10.0
+_SPARE_BYTE = memoryview(bytearray(1))
 
-
-class LoopChannel(Channel):
-    """For a socket that does not block. A header always passes in one piece, as nothing else is on its way."""
-
-    async def exchange_in_loop(self) -> Result:
-        loop, sock = asyncio.get_running_loop(), self.sock
-        assert sock is not None
-        try:
-            with contextlib.suppress(BrokenPipeError):  # The runner may have said why before it stopped reading.
-                frames.send(sock, self._next[: HEADER.size], self._descriptor)
-                if len(self._next) > HEADER.size:
-                    await loop.sock_sendall(sock, memoryview(self._next)[HEADER.size :])
-            await _readable(sock)
-            kind, length = self._take_header(sock, *sock.recvmsg(*HEADER_READ)[:2])
-            pieces = []
-            while length:
-                pieces.append(await loop.sock_recv(sock, min(length, 1 << 20)))
-                length -= len(pieces[-1])
-                if not pieces[-1]:
-                    raise ConnectionResetError("the connection was closed")
-            return self._take_body(kind, b"".join(pieces))
-        except BaseException as error:
-            self._recover(error)
-            raise
-
-
-async def _readable(sock: socket.socket) -> None:
-    loop, ready = asyncio.get_running_loop(), asyncio.Event()
-    loop.add_reader(sock.fileno(), ready.set)
-    try:
-        await ready.wait()
-    finally:
-        loop.remove_reader(sock.fileno())
+T = TypeVar("T")
+# Puts the next bytes of the binary inputs, which come in their order, into memory. It returns how many; 0 at the end.
+ReadInto = Callable[[memoryview], Awaitable[int]]
+# Takes the result and the bytes of its binary outputs, which are valid only until it returns.
+Respond = Callable[[Result, list[memoryview]], Awaitable[T]]
 
 
 class InferenceRequest(NamedTuple):
+    # It must not change afterwards, as the same object is not encoded again.
     run: Run
-    # Gives the next so many bytes of the binary inputs, which come in their order; or with None, whatever is left.
-    read: Callable[[int | None], AsyncIterator[bytes]]
+    read_into: ReadInto
     step: SequenceStep | None = None
+
+
+def reading(pieces: Iterable[bytes | memoryview]) -> ReadInto:
+    """For inputs that are at hand. No piece may be empty, or hold bytes of two inputs."""
+    unread = iter(pieces)
+
+    async def read_into(memory: memoryview) -> int:
+        piece = next(unread, b"")
+        memory[: len(piece)] = piece
+        if 0 < len(piece) < len(memory):
+            # Other requests go on while a long input is copied.
+            await asyncio.sleep(0)
+        return len(piece)
+
+    return read_into
+
+
+async def first_output(result: Result, contents: list[memoryview]) -> bytes:
+    return bytes(contents[0])
 
 
 class Inference:
     def __init__(self, models: ModelManager) -> None:
-        self._models = models
-        self._idle: dict[str, list[tuple[LoopChannel, asyncio.TimerHandle]]] = {}
-        self._sequences = Sequences(models.scheduler.holder, LoopChannel)
+        self._models, self._settings = models, models.scheduler.holder
+        # Each model's unused channels, with the times since when, oldest first.
+        self._idle: dict[str, list[tuple[LoopChannel, float]]] = {}
+        self._sweeping: asyncio.TimerHandle | None = None
+        self._sequences = Sequences(self._settings, LoopChannel)
 
-    @contextlib.asynccontextmanager
-    async def infer(self, name: str, request: InferenceRequest) -> AsyncIterator[tuple[Result, list[memoryview]]]:
-        """Gives the result, and the bytes of its binary outputs. Those are valid only inside the block."""
-        if (step := request.step) is None:
-            with self._channel(name) as channel:
-                await self._write_inputs(request, channel)
-                channel.describe(request.run)
-                yield _answer(await self._exchange(name, channel, request.run.timeout, request.run.predict), channel)
-            return
-        async with self._sequences.channel(name, step) as channel:
-            await self._write_inputs(request, channel)
-            channel.describe(replace(request.run, sequence="start" if step.start else "continue"))
-            result = await (self._exchange if step.start else _continue)(name, channel, request.run.timeout)
-            try:
-                yield _answer(result, channel)
-            except BaseException:
-                # The step has counted, but its client does not know that, and would send it again.
-                channel.close()
-                raise
-
-    async def predict(
-        self, name: str, image: AsyncIterator[bytes], size: int, threshold: float | None, timeout: float | None
-    ) -> bytes:
-        """Takes an encoded image of `size` bytes, which the runner decodes. Returns the prediction as JSON."""
-        check_size(size, self._models.scheduler.settings.limits.request)
-        inputs = [frames.Tensor(IMAGE, "uint8", (size,), 0, size)]
-        run = Run(inputs, timeout=timeout, predict=Predict(ENCODED, threshold, json=True))
-        async with self.infer(name, InferenceRequest(run, lambda _: image)) as (_, contents):
-            return bytes(contents[0])
-
-    async def _write_inputs(self, request: InferenceRequest, channel: Channel) -> None:
-        places = _places(request.run.inputs)
-        end = sum(places[-1]) if places else 0
-        check_size(end, self._models.scheduler.settings.limits.request)
-        memory = channel.reserve(end)
-        for offset, size in places:
-            async for chunk in request.read(size):
-                memory[offset : offset + len(chunk)] = chunk
-                offset += len(chunk)
-        async for _ in request.read(None):
-            raise InvalidRequest("the request has more bytes than its inputs' binary_data_size add up to")
-
-    @contextlib.contextmanager
-    def _channel(self, name: str) -> Iterator[LoopChannel]:
-        channel = self._take(name, -1) if name in self._idle else LoopChannel()
+    async def infer(self, name: str, request: InferenceRequest, respond: Respond[T]) -> T:
+        run, read_into, step = request
+        if step is not None:
+            return await self._step(name, run, read_into, step, respond)
+        channel = idle.pop()[0] if (idle := self._idle.get(name)) else LoopChannel()
         try:
-            yield channel
+            await self._write_inputs(run, read_into, channel)
+            result = await self._exchange(name, channel, run.timeout, run.predict)
+            answer = await respond(result, channel.contents(result))
         except BaseException:
             channel.close()
             raise
         if channel.is_oversized:
             channel.close()
-            return
-        timer = asyncio.get_running_loop().call_later(_LINGER, lambda: self._take(name, 0).close())
-        self._idle.setdefault(name, []).append((channel, timer))
+        else:
+            self._idle.setdefault(name, []).append((channel, time.monotonic()))
+            if self._sweeping is None:
+                self._sweep()
+        return answer
+
+    async def predict(
+        self, name: str, image: ReadInto, size: int, threshold: float | None, timeout: float | None
+    ) -> bytes:
+        """Takes an encoded image of `size` bytes, which the runner decodes. Returns the prediction as JSON."""
+        check_size(size, self._settings.current.limits.request)
+        inputs = [frames.Tensor(IMAGE, "uint8", (size,), 0, size)]
+        run = Run(inputs, timeout=timeout, predict=Predict(ENCODED, threshold, json=True))
+        return await self.infer(name, InferenceRequest(run, image), first_output)
+
+    async def _step(self, name: str, run: Run, read_into: ReadInto, step: SequenceStep, respond: Respond[T]) -> T:
+        async with self._sequences.channel(name, step) as channel:
+            await self._write_inputs(replace(run, sequence="start" if step.start else "continue"), read_into, channel)
+            result = await (self._exchange if step.start else _continue)(name, channel, run.timeout)
+            try:
+                return await respond(result, channel.contents(result))
+            except BaseException:
+                # The step has counted, but its client does not know that, and would send it again.
+                channel.close()
+                raise
+
+    async def _write_inputs(self, run: Run, read_into: ReadInto, channel: LoopChannel) -> None:
+        if run is not channel.run:
+            channel.describe(run)
+        check_size(channel.input_bytes, self._settings.current.limits.request)
+        memory = channel.reserve(channel.input_bytes)
+        for offset, end in channel.input_places:
+            while offset < end:
+                if not (count := await read_into(memory[offset:end])):
+                    raise InvalidRequest(f"the request ends {end - offset} bytes before it should")
+                offset += count
+        if await read_into(_SPARE_BYTE):
+            raise InvalidRequest("the request has more bytes than its inputs' binary_data_size add up to")
+
+    def _sweep(self) -> None:
+        """Closes the channels that have lingered, and comes again when the next one will have."""
+        now = time.monotonic()
+        for idle in self._idle.values():
+            while idle and now - idle[0][1] >= _LINGER:
+                idle.pop(0)[0].close()
+        self._idle, self._sweeping = {name: idle for name, idle in self._idle.items() if idle}, None
+        if self._idle:
+            oldest = min(idle[0][1] for idle in self._idle.values())
+            self._sweeping = asyncio.get_running_loop().call_later(oldest + _LINGER - now, self._sweep)
 
     async def _exchange(
         self, name: str, channel: LoopChannel, timeout: float | None, predict: Predict | None = None
@@ -136,7 +139,7 @@ class Inference:
                 with theirs:
                     await self._models.connect(name, theirs.fileno(), timeout, greet=False, predict=predict)
             try:
-                return await asyncio.wait_for(channel.exchange_in_loop(), timeout)
+                return await channel.exchange_in_loop(timeout)
             except asyncio.TimeoutError:
                 raise DeadlineExceeded(f"{name!r} did not answer within {timeout:g} s") from None
             except OSError:
@@ -144,26 +147,9 @@ class Inference:
                 await asyncio.sleep(0.05)
         raise Unreachable(f"the runner of {name!r} keeps going away")
 
-    def _take(self, name: str, index: int) -> LoopChannel:
-        channel, timer = self._idle[name].pop(index)
-        timer.cancel()
-        if not self._idle[name]:
-            del self._idle[name]
-        return channel
-
 
 async def _continue(name: str, channel: LoopChannel, timeout: float | None) -> Result:
     try:
-        return await asyncio.wait_for(channel.exchange_in_loop(), timeout and timeout + LATE_STEP_SECONDS)
+        return await channel.exchange_in_loop(timeout and timeout + LATE_STEP_SECONDS)
     except (asyncio.TimeoutError, OSError) as error:
         raise sequence_lost(name, is_late=isinstance(error, asyncio.TimeoutError)) from None
-
-
-def _answer(result: Result, channel: Channel) -> tuple[Result, list[memoryview]]:
-    memory = channel.outputs
-    return result, [memory[at : at + size] for at, size in _places(result.outputs) if memory is not None]
-
-
-def _places(tensors: list[frames.Tensor]) -> list[tuple[int, int]]:
-    """The offset and size of each tensor that lies in shared memory."""
-    return [(tensor.offset, tensor.size or 0) for tensor in tensors if tensor.offset is not None]

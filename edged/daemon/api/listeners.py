@@ -7,12 +7,11 @@ from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from aiohttp import web
-
 from edged.config.settings import FrigateSettings, Settings
 from edged.config.values import Address
 from edged.daemon.api.access import check_not_a_browser
-from edged.daemon.api.http import HttpListener
+from edged.daemon.api.http.messages import Response
+from edged.daemon.api.http.server import HttpListener, Request, Route
 from edged.daemon.api.inference import Inference
 from edged.daemon.api.management import Management
 from edged.daemon.api.oip.routes import InferenceProtocol
@@ -113,8 +112,8 @@ class Listeners:
         self,
         setting: str,
         address: Address | None,
-        routes: list[web.RouteDef],
-        guard: Callable[[web.Request], None] | None,
+        routes: list[Route],
+        guard: Callable[[Request], None] | None,
     ) -> None:
         """Moves a listener. If the new address cannot be had, the old one stays."""
         old = self._ports.get(setting)
@@ -137,16 +136,16 @@ class Listeners:
             await self._ports[setting][1].start(sock)
             log.info("%s is %s", setting, Address(*sock.getsockname()[:2]))
 
-    def _check_origin(self, request: web.Request) -> None:
+    def _check_origin(self, request: Request) -> None:
         http = self._settings.current.http
         hosts = [*http.hosts, *([http.listen.host] if http.listen else [])]
-        check_not_a_browser(request.headers.get("Host", "localhost"), request.headers.get("Origin"), hosts)
+        check_not_a_browser(request.headers.get("host", "localhost"), request.headers.get("origin"), hosts)
 
-    def _metrics_route(self) -> web.RouteDef:
-        async def scrape(request: web.Request) -> web.Response:
+    def _metrics_route(self) -> Route:
+        async def scrape(request: Request) -> Response:
             await self._models.pool.update_stats()
             cache_bytes = await self._models.cache.size()
             text = self._metrics.render(self._models.statuses(), cache_bytes)
-            return web.Response(body=text, headers={"Content-Type": CONTENT_TYPE})
+            return Response(text, {"Content-Type": CONTENT_TYPE})
 
-        return web.get("/metrics", scrape)
+        return Route("GET", "/metrics", scrape)

@@ -2,17 +2,17 @@
 
 import asyncio
 import os
-import socket
 from collections.abc import Awaitable, Callable
+from pathlib import Path
 
 import msgspec
-from aiohttp import web
-from aiohttp.typedefs import Handler
 
 from edged.board.memory import read_memory
 from edged.config import values
 from edged.daemon.api.access import check_manager, peer_of
-from edged.daemon.api.http import NAME, Body, json_response, query
+from edged.daemon.api.http.body import Body
+from edged.daemon.api.http.messages import Response, json_response
+from edged.daemon.api.http.server import Handler, Request, Route
 from edged.daemon.models.manager import ModelManager
 from edged.errors import InvalidRequest, TooLarge
 from edged.pipeline.threads import scratch
@@ -20,6 +20,7 @@ from edged.protocol.frames import ENCODED, UPGRADE, Predict, decode
 from edged.schema.models import CONFIG_FILES, MAX_CONFIG_BYTES, Conditions, Record
 from edged.schema.status import ServerStatus, Upload
 from edged.schema.vision import FORMATS
+from edged.store.durable import store_errors
 from edged.store.registry import check_name
 from edged.text import size_text
 from edged.version import __version__
@@ -28,6 +29,7 @@ from edged.vision.recognition import family_named
 # Seconds between two reports of a build's progress.
 _PROGRESS_INTERVAL = 0.05
 _MAX_FILE_NAME = 255
+_BYTES = {"Content-Type": "application/octet-stream"}
 
 
 class Management:
@@ -35,39 +37,39 @@ class Management:
         self._models, self._reload = models, reload
         self._store, self._scheduler = models.store, models.scheduler
 
-    def routes(self) -> list[web.RouteDef]:
-        model, managed = f"/v1/models/{NAME}", self._for_managers
+    def routes(self) -> list[Route]:
+        model, managed = "/v1/models/{name}", self._for_managers
         return [
-            web.get("/v1/server", self._server),
-            web.post("/v1/server/reload", managed(self._reload_settings)),
-            web.get("/v1/models", self._list),
-            web.get(model, self._status),
-            web.put(model, managed(self._load)),
-            web.delete(model, managed(self._unload)),
-            web.get(f"{model}/history", self._history),
-            web.post(f"{model}/rollback", managed(self._rollback)),
-            web.get(f"{model}/frames", self._connect),
-            web.get(f"{model}/lease", self._lease),
-            web.get(f"{model}/build", self._follow_build),
-            web.post(f"{model}/build", managed(self._rebuild)),
-            web.delete(f"{model}/build", managed(self._cancel)),
-            web.get(f"{model}/example", managed(self._example)),
-            web.post(f"{model}/baseline", managed(self._baseline)),
-            web.get(f"{model}/bundle", managed(self._export)),
-            web.post("/v1/bundles", managed(self._import)),
-            web.get("/v1/cache", self._cache),
-            web.post("/v1/cache/verify", managed(self._verify)),
-            web.post("/v1/cache/prune", managed(self._prune)),
+            Route("GET", "/v1/server", self._server),
+            Route("POST", "/v1/server/reload", managed(self._reload_settings)),
+            Route("GET", "/v1/models", self._list),
+            Route("GET", model, self._status),
+            Route("PUT", model, managed(self._load)),
+            Route("DELETE", model, managed(self._unload)),
+            Route("GET", f"{model}/history", self._history),
+            Route("POST", f"{model}/rollback", managed(self._rollback)),
+            Route("GET", f"{model}/frames", self._connect),
+            Route("GET", f"{model}/lease", self._lease),
+            Route("GET", f"{model}/build", self._follow_build),
+            Route("POST", f"{model}/build", managed(self._rebuild)),
+            Route("DELETE", f"{model}/build", managed(self._cancel)),
+            Route("GET", f"{model}/example", managed(self._example)),
+            Route("POST", f"{model}/baseline", managed(self._baseline)),
+            Route("GET", f"{model}/bundle", managed(self._export)),
+            Route("POST", "/v1/bundles", managed(self._import)),
+            Route("GET", "/v1/cache", self._cache),
+            Route("POST", "/v1/cache/verify", managed(self._verify)),
+            Route("POST", "/v1/cache/prune", managed(self._prune)),
         ]
 
     def _for_managers(self, handler: Handler) -> Handler:
-        async def checked(request: web.Request) -> web.StreamResponse:
-            check_manager(peer_of(_socket_of(request)), self._scheduler.settings.access.managers, os.geteuid())
+        async def checked(request: Request) -> Response | None:
+            check_manager(peer_of(request.socket()), self._scheduler.settings.access.managers, os.geteuid())
             return await handler(request)
 
         return checked
 
-    async def _server(self, request: web.Request) -> web.Response:
+    async def _server(self, request: Request) -> Response:
         memory = read_memory()
         return json_response(
             ServerStatus(
@@ -82,22 +84,22 @@ class Management:
             )
         )
 
-    async def _reload_settings(self, request: web.Request) -> web.Response:
+    async def _reload_settings(self, request: Request) -> Response:
         return json_response({"problems": await self._reload()})
 
-    async def _list(self, request: web.Request) -> web.Response:
+    async def _list(self, request: Request) -> Response:
         await self._models.pool.update_stats()
         return json_response(self._models.statuses(first_loads=True))
 
-    async def _status(self, request: web.Request) -> web.Response:
-        name = request.match_info["name"]
-        if "settled" in request.query:
-            await self._models.wait_restored(name, query(request, "timeout", values.duration))
+    async def _status(self, request: Request) -> Response:
+        name = request.parameters["name"]
+        if request.query("settled", str) is not None:
+            await self._models.wait_restored(name, request.query("timeout", values.duration))
         await self._models.pool.update_stats()
         return json_response(self._models.status(name))
 
-    async def _load(self, request: web.Request) -> web.Response:
-        name, body = request.match_info["name"], self._upload(request)
+    async def _load(self, request: Request) -> Response:
+        name, body = request.parameters["name"], self._upload(request)
         check_name(name)
         upload = decode(await body.line(), Upload, "the first line of the request")
         upload.options.check()
@@ -112,115 +114,103 @@ class Management:
                 options=upload.options,
                 session=upload.session,
                 plans_decoders=True,
-                file_name=request.query.get("file", "")[:_MAX_FILE_NAME] or None,
+                file_name=(request.query("file", str) or "")[:_MAX_FILE_NAME] or None,
             )
             expect = None if upload.expect is None else await self._receive(body, upload.expect)
-            sizes = {file: query(request, file, values.whole(0, MAX_CONFIG_BYTES)) for file in CONFIG_FILES}
+            sizes = {file: request.query(file, values.whole(0, MAX_CONFIG_BYTES)) for file in CONFIG_FILES}
             configs = {file: await self._receive(body, size) for file, size in sizes.items() if size is not None}
             record = msgspec.structs.replace(record, configs=configs)
             conditions = Conditions(expect=expect, swap_when_built=upload.swap_when_built)
-            return json_response(await self._models.load(record, conditions, is_wanted=_is_connected(request)))
+            return json_response(await self._models.load(record, conditions, is_wanted=request.is_connected))
 
-    async def _history(self, request: web.Request) -> web.Response:
-        return json_response(self._models.history(request.match_info["name"]))
+    async def _history(self, request: Request) -> Response:
+        return json_response(self._models.history(request.parameters["name"]))
 
-    async def _rollback(self, request: web.Request) -> web.Response:
-        return json_response(await self._models.rollback(request.match_info["name"], _is_connected(request)))
+    async def _rollback(self, request: Request) -> Response:
+        return json_response(await self._models.rollback(request.parameters["name"], request.is_connected))
 
-    async def _unload(self, request: web.Request) -> web.Response:
-        await self._models.unload(request.match_info["name"])
-        return json_response({"name": request.match_info["name"]})
+    async def _unload(self, request: Request) -> Response:
+        await self._models.unload(request.parameters["name"])
+        return json_response({"name": request.parameters["name"]})
 
-    async def _connect(self, request: web.Request) -> web.Response:
-        if (asked := request.headers.get("Upgrade")) != UPGRADE:
+    async def _connect(self, request: Request) -> None:
+        if (asked := request.headers.get("upgrade")) != UPGRADE:
             raise InvalidRequest(f"the Upgrade header is {asked!r}; this edged speaks {UPGRADE}")
-        timeout = query(request, "timeout", values.duration)
-        format = query(request, "predict", values.choice(*FORMATS, ENCODED))
+        timeout = request.query("timeout", values.duration)
+        format = request.query("predict", values.choice(*FORMATS, ENCODED))
         predict = Predict(format) if format else None
         # A copy, since the client may leave, and its descriptor be used again, while the model is being restored.
-        with _socket_of(request).dup() as sock:
-            assert request.transport is not None
-            transport = request.transport
-            await self._models.connect(request.match_info["name"], sock.fileno(), timeout, greet=True, predict=predict)
-        transport.abort()
-        return web.Response()
+        with request.socket().dup() as sock:
+            await self._models.connect(request.parameters["name"], sock.fileno(), timeout, greet=True, predict=predict)
+        request.connection.transport.abort()
 
-    async def _lease(self, request: web.Request) -> web.StreamResponse:
+    async def _lease(self, request: Request) -> None:
         """Answers with its headers at once, and then stays open for as long as the client has a session."""
-        name, response = request.match_info["name"], web.StreamResponse()
+        name = request.parameters["name"]
         self._models.check_loaded(name)
-        await response.prepare(request)
-        await self._models.hold_lease(name, _is_connected(request))
-        return response
+        request.start_response(_BYTES)
+        await self._models.hold_lease(name, request.is_connected)
 
-    async def _follow_build(self, request: web.Request) -> web.StreamResponse:
+    async def _follow_build(self, request: Request) -> None:
         """The build's status, a line for each change, until it has ended or the model has gone."""
-        name = request.match_info["name"]
+        name = request.parameters["name"]
         await self._models.pool.update_stats()
         self._models.status(name)
-        response = web.StreamResponse(headers={"Content-Type": "application/x-ndjson"})
-        await response.prepare(request)
+        request.start_response({"Content-Type": "application/x-ndjson"})
         async for status in self._models.follow_build(name):
             line, ended = msgspec.json.encode(status) + b"\n", status.ended
-            await response.write(line)
+            await request.write(line)
             await asyncio.sleep(0 if ended else _PROGRESS_INTERVAL)
-        return response
 
-    async def _rebuild(self, request: web.Request) -> web.Response:
-        return json_response(await self._models.rebuild(request.match_info["name"]))
+    async def _rebuild(self, request: Request) -> Response:
+        return json_response(await self._models.rebuild(request.parameters["name"]))
 
-    async def _cancel(self, request: web.Request) -> web.Response:
-        return json_response(await self._models.cancel(request.match_info["name"]))
+    async def _cancel(self, request: Request) -> Response:
+        return json_response(await self._models.cancel(request.parameters["name"]))
 
-    async def _example(self, request: web.Request) -> web.StreamResponse:
+    async def _example(self, request: Request) -> None:
         """Inputs that are known to run, as .npz. They may be a user's own sample."""
-        name = request.match_info["name"]
+        name = request.parameters["name"]
         prepared = await self._models.wait_restored(name)
         if prepared is None or prepared.example is None:
             raise InvalidRequest(f"edged cannot make up inputs for {name!r}; give them with --input")
-        return web.FileResponse(prepared.example)
+        await _send_file(request, Path(prepared.example))
 
-    async def _baseline(self, request: web.Request) -> web.Response:
-        inputs, seconds = self._upload(request), query(request, "duration", values.duration) or 1.0
-        return json_response(await self._models.baseline(request.match_info["name"], inputs.chunks(), seconds))
+    async def _baseline(self, request: Request) -> Response:
+        inputs, seconds = self._upload(request), request.query("duration", values.duration) or 1.0
+        return json_response(await self._models.baseline(request.parameters["name"], inputs.chunks(), seconds))
 
-    async def _export(self, request: web.Request) -> web.StreamResponse:
+    async def _export(self, request: Request) -> None:
         async with scratch(self._store) as folder:
             path = folder / "bundle"
-            await self._models.export_bundle(request.match_info["name"], path)
-            response = web.StreamResponse()
-            response.content_length = path.stat().st_size
-            await response.prepare(request)
-            with path.open("rb") as file:
-                while chunk := await asyncio.to_thread(file.read, 1 << 20):
-                    await response.write(chunk)
-            return response
+            await self._models.export_bundle(request.parameters["name"], path)
+            await _send_file(request, path)
 
-    async def _import(self, request: web.Request) -> web.Response:
+    async def _import(self, request: Request) -> Response:
         async with self._models.cache.receiving():
-            path = self._store.blobs.path(await self._receive(self._upload(request), request.content_length or 0))
+            path = self._store.blobs.path(await self._receive(self._upload(request), request.head.content_length or 0))
             return json_response(
-                await self._models.import_bundle(path, request.query.get("name"), _is_connected(request))
+                await self._models.import_bundle(path, request.query("name", str), request.is_connected)
             )
 
-    async def _cache(self, request: web.Request) -> web.Response:
+    async def _cache(self, request: Request) -> Response:
         return json_response(await self._models.cache.items())
 
-    async def _verify(self, request: web.Request) -> web.Response:
+    async def _verify(self, request: Request) -> Response:
         return json_response(await self._models.verify_cache())
 
-    async def _prune(self, request: web.Request) -> web.Response:
-        return json_response(await self._models.cache.prune(query(request, "keep", values.size) or 0))
+    async def _prune(self, request: Request) -> Response:
+        return json_response(await self._models.cache.prune(request.query("keep", values.size) or 0))
 
-    def _upload(self, request: web.Request) -> Body:
-        settings, size = self._scheduler.settings, request.content_length
-        if size is None or "Content-Encoding" in request.headers:
+    def _upload(self, request: Request) -> Body:
+        settings, size = self._scheduler.settings, request.head.content_length
+        if size is None or "content-encoding" in request.headers:
             raise InvalidRequest("an upload needs a Content-Length, and must not be compressed")
         if size > settings.limits.upload:
             raise TooLarge(
                 f"the upload has {size_text(size)}, and limits.upload is {size_text(settings.limits.upload)}"
             )
-        return Body(request.content, settings.runtime.request_timeout)
+        return request.body
 
     async def _receive(self, body: Body, size: int) -> str:
         with self._store.blobs.writer() as writer:
@@ -229,12 +219,10 @@ class Management:
             return await asyncio.to_thread(writer.commit)
 
 
-def _is_connected(request: web.Request) -> Callable[[], bool]:
-    return lambda: request.transport is not None
-
-
-def _socket_of(request: web.Request) -> socket.socket:
-    if request.transport is None:
-        raise ConnectionResetError("the client has gone")
-    sock: socket.socket = request.transport.get_extra_info("socket")
-    return sock
+async def _send_file(request: Request, path: Path) -> None:
+    with store_errors("read", path):
+        file = path.open("rb")
+    with file:
+        request.start_response(_BYTES, os.fstat(file.fileno()).st_size)
+        while chunk := await asyncio.to_thread(file.read, 1 << 20):
+            await request.write(chunk)

@@ -1,7 +1,6 @@
 """Bounds how many requests that take much memory to decode are in progress at once."""
 
 import asyncio
-import contextlib
 from weakref import WeakValueDictionary
 
 from edged.config.settings import SettingsHolder
@@ -17,11 +16,11 @@ class Turns:
         self._settings = settings
         self._free: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
 
-    async def take(self, key: str, held: contextlib.ExitStack, refusal: str) -> None:
-        """Waits for one of the turns of `key`, which lasts until `held` closes."""
+    async def take(self, key: str, held: list[asyncio.Semaphore], refusal: str) -> None:
+        """Waits for one of the turns of `key`, and adds it to `held`. The caller releases it."""
         free = self._free.setdefault(key, asyncio.Semaphore(_AT_ONCE))
         try:
             await asyncio.wait_for(free.acquire(), self._settings.current.runtime.request_timeout)
         except asyncio.TimeoutError:
             raise Busy(refusal) from None
-        held.callback(free.release)
+        held.append(free)

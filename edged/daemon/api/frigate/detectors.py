@@ -5,10 +5,10 @@ import contextlib
 import hashlib
 import io
 import logging
-from collections.abc import AsyncIterator, Callable
+from collections.abc import Callable
 
 from edged.daemon.api.frigate import messages
-from edged.daemon.api.inference import Inference, InferenceRequest
+from edged.daemon.api.inference import Inference, InferenceRequest, first_output, reading
 from edged.daemon.models.manager import ModelManager
 from edged.errors import EdgedError, InvalidRequest, NotReady, TooLarge, UnknownModel
 from edged.schema.models import Record
@@ -117,14 +117,9 @@ class Detectors:
 
     async def _run(self, name: str, vision: Vision, header: messages.Header, pixels: bytes | memoryview) -> bytes:
         run, contents = messages.to_run(vision, header, pixels)
-
-        async def read(size: int | None) -> AsyncIterator[bytes]:
-            if size is not None:
-                yield contents.pop(0)  # type: ignore[misc]
-
         run.timeout = self._models.scheduler.settings.runtime.request_timeout
-        async with self._inference.infer(name, InferenceRequest(run, read)) as (_, outputs):
-            return messages.detections(outputs[0], suppress="flat" not in vision.outputs)
+        prediction = await self._inference.infer(name, InferenceRequest(run, reading(contents)), first_output)
+        return messages.detections(prediction, suppress="flat" not in vision.outputs)
 
     async def _run_blank_frames(self, name: str) -> None:
         while name in self._models.names and name not in self._models.states:

@@ -1,19 +1,23 @@
 """The methods of inference.GRPCInferenceService."""
 
 from collections.abc import Awaitable, Callable
+from functools import lru_cache
 from typing import Any
 
 from google.protobuf.json_format import ParseDict
 
 from edged.daemon.api.grpc import tensors
+from edged.daemon.api.grpc.call import Call
 from edged.daemon.api.grpc.schema import MESSAGES
-from edged.daemon.api.grpc.transport import Call
-from edged.daemon.api.inference import Inference, InferenceRequest
+from edged.daemon.api.inference import Inference, InferenceRequest, reading
 from edged.daemon.api.oip import messages
 from edged.daemon.api.turns import LONG, Turns
 from edged.daemon.models.manager import ModelManager
 from edged.errors import EdgedError, UnknownModel
+from edged.protocol.frames import Result
 from edged.schema.status import ModelStatus
+
+_recently_asked = lru_cache(messages.REMEMBERED)(tensors.Request)
 
 
 class Service:
@@ -33,43 +37,45 @@ class Service:
         }
 
     async def query(self, method: str, call: Call) -> None:
-        answer = await self.queries[method](tensors.parse(f"{method}Request", await call.receive(most=LONG)))
-        await call.send(ParseDict(answer, MESSAGES[f"{method}Response"](), ignore_unknown_fields=True))
+        answer = await self.queries[method](tensors.parse(f"{method}Request", await call.receive(LONG)))
+        response = ParseDict(answer, MESSAGES[f"{method}Response"](), ignore_unknown_fields=True)
+        await call.send([response.SerializeToString()], is_last=True)
 
     async def infer(self, call: Call) -> None:
-        response = MESSAGES["ModelInferResponse"]()
-        await self._infer(call, await self._receive(call), response, response)
+        await self._infer(call, *await self._receive(call), in_stream=False)
 
-    async def infer_in_stream(self, call: Call, prefix: bytes) -> None:
+    async def infer_in_stream(self, call: Call) -> None:
         """A request that fails is answered with its error, and the stream goes on."""
-        request, reply = await self._receive(call, prefix), MESSAGES["ModelStreamInferResponse"]()
+        request, raw = await self._receive(call)
         try:
-            await self._infer(call, request, reply.infer_response, reply)
+            await self._infer(call, request, raw, in_stream=True)
         except EdgedError as error:
-            reply = MESSAGES["ModelStreamInferResponse"](error_message=str(error))
-            tensors.write_heading(reply.infer_response, request.message, code=error.code)
-            await call.send(reply)
+            await call.discard_rest()
+            await call.send([request.failure_in_stream(error)], is_last=False)
 
-    async def _receive(self, call: Call, prefix: bytes | None = None) -> tensors.Request:
-        request = tensors.Request(await call.receive(prefix))
-        if request.size_to_decode > LONG:
-            refusal = f"{request.model_name!r} is busy with other long typed contents; use raw_input_contents"
-            await self._long_contents.take(request.model_name, call.held, refusal)
-        request.decode()
-        return request
+    async def _receive(self, call: Call) -> tuple[tensors.Request, list[memoryview]]:
+        name, rest, raw, raw_sizes = tensors.split(
+            await call.receive(None, tensors.size_before_last_contents), call.unread
+        )
+        if (size := sum(map(len, rest))) > LONG:
+            refusal = f"{name!r} is busy with other long typed contents; use raw_input_contents"
+            await self._long_contents.take(name, call.held, refusal)
+        decode = _recently_asked if size <= messages.SHORT else tensors.Request
+        return decode(b"".join(rest), tuple(raw_sizes)), raw
 
-    async def _infer(self, call: Call, request: tensors.Request, response: Any, reply: Any) -> None:
-        """Fills `response`, and sends `reply`, which is or holds it."""
+    async def _infer(self, call: Call, request: tensors.Request, raw: list[memoryview], *, in_stream: bool) -> None:
+        def respond(result: Result, contents: list[memoryview]) -> Awaitable[None]:
+            return call.send(request.response(result, contents, in_stream=in_stream), is_last=not in_stream)
+
+        async def read_into(memory: memoryview) -> int:
+            return await read_at_hand(memory) or await call.read_rest_into(memory)
+
         name = messages.checked_name(request.message.model_name, request.message.model_version)
-        prepared, asked = await self._models.wait_restored(name), request.describe()
-        step = messages.sequence_step(asked, call.owner)
-        # For a step, the runner chooses: its sequence may be on an earlier version, and state is left out.
-        outputs = [spec.name for spec in prepared.facts.signature.outputs] if prepared and not step else []
-        run = messages.to_run(asked, outputs)
-        async with self._inference.infer(name, InferenceRequest(run, request.read, step)) as (result, contents):
-            tensors.write_heading(response, request.message, backend=result.backend, backend_reason=result.reason)
-            tensors.write_outputs(response, result, contents)
-            await call.send(reply)
+        self._models.check_loaded(name)
+        step = messages.sequence_step(request.asked, call.connection.owner)
+        read_at_hand = reading(request.pieces(raw))
+        inference = InferenceRequest(request.run, read_into if call.unread else read_at_hand, step)
+        await self._inference.infer(name, inference, respond)
 
     async def _live(self, request: Any) -> dict[str, Any]:
         return {"live": True}

@@ -2,12 +2,13 @@
 
 import asyncio
 import struct
-from collections.abc import Container, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import msgspec
-from aiohttp import web
 
+from edged.daemon.api.http.messages import Response
+from edged.daemon.api.http.server import Request
 from edged.daemon.api.oip import messages
 from edged.protocol.frames import Result, Tensor
 
@@ -21,47 +22,50 @@ _LENGTH = struct.Struct("<I")
 
 
 class Answer:
-    """`contents` holds the bytes of each output, and `as_json` names the outputs that are not sent in binary."""
+    """It holds no values, so it serves every request that says the same and has the same result."""
 
-    def __init__(
-        self, heading: dict[str, Any], result: Result, contents: list[memoryview], as_json: Container[str]
-    ) -> None:
-        self._heading, self._as_json = heading, as_json
+    def __init__(self, name: str, asked: messages.InferRequest, result: Result) -> None:
+        self.result = result
+        self._heading, self._as_json = messages.heading(name, asked, result), messages.json_outputs(asked, result)
         self._descriptions = [messages.describe_output(tensor) for tensor in result.outputs]
-        self._outputs = list(zip(result.outputs, contents, strict=True))
+        # The JSON and the headers, once they are known not to depend on the values.
+        self._fixed: tuple[bytes, dict[str, str]] | None = None
 
-    async def send(self, request: web.Request) -> web.StreamResponse:
+    async def send(self, request: Request, contents: list[memoryview]) -> Response | None:
+        """`contents` holds the bytes of each output."""
+        if self._fixed:
+            return Response(b"".join([self._fixed[0], *contents]), self._fixed[1])
+        outputs = list(zip(self.result.outputs, contents, strict=True))
         kept, json_size = [], 0
-        for piece in self._json():
+        for piece in self._json(outputs):
             if (json_size + len(piece)) * 8 // _PIECE > json_size * 8 // _PIECE:
                 await asyncio.sleep(0)
             json_size += len(piece)
             if json_size <= _KEPT:
                 kept.append(piece)
-        binary = [content for tensor, content in self._outputs if tensor.name not in self._as_json]
+        binary = [content for tensor, content in outputs if tensor.name not in self._as_json]
         headers = {"Content-Type": "application/json"}
         if binary:
             headers = {HEADER_LENGTH: str(json_size), "Content-Type": "application/octet-stream"}
         length = json_size + sum(map(len, binary))
         if length <= _PIECE:
-            return web.Response(body=b"".join([*kept, *binary]), headers=headers)
-        response = web.StreamResponse(headers=headers)
-        response.content_length = length
-        await response.prepare(request)
-        for piece in kept if json_size <= _KEPT else self._json():
-            await response.write(piece)
+            self._fixed = None if self._as_json else (b"".join(kept), headers)
+            return Response(b"".join([*kept, *binary]), headers)
+        request.start_response(headers, length)
+        for piece in kept if json_size <= _KEPT else self._json(outputs):
+            await request.write(piece)
             # A write does not give way to other requests while its client keeps up.
             await asyncio.sleep(0)
         for content in binary:
             for start in range(0, len(content), _PIECE):
                 # A copy: the transport may hold on to it after the memory has gone to the next request.
-                await response.write(bytes(content[start : start + _PIECE]))
-        return response
+                await request.write(bytes(content[start : start + _PIECE]))
+        return None
 
-    def _json(self) -> Iterator[bytes]:
+    def _json(self, outputs: list[tuple[Tensor, memoryview]]) -> Iterator[bytes]:
         encode = msgspec.json.encode
         yield encode(self._heading)[:-1] + b',"outputs":['
-        for number, ((tensor, content), description) in enumerate(zip(self._outputs, self._descriptions, strict=True)):
+        for number, ((tensor, content), description) in enumerate(zip(outputs, self._descriptions, strict=True)):
             comma = b"," if number else b""
             if tensor.name in self._as_json:
                 yield comma + encode(description)[:-1] + b',"data":['

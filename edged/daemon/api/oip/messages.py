@@ -24,6 +24,9 @@ FORMATS |= {"int64": "q", "uint8": "B", "uint16": "H", "uint32": "I", "uint64": 
 _EXTENSIONS = ["binary_tensor_data", "model_configuration", "statistics"]
 SERVER = {"name": "edged", "version": __version__, "extensions": _EXTENSIONS}
 
+# Most clients describe their tensors in the same bytes each time. So many descriptions up to this size stay decoded.
+REMEMBERED, SHORT = 32, 1 << 13
+
 
 class Parameters(Struct, frozen=True):
     binary_data_size: Count | None = None
@@ -73,9 +76,9 @@ def checked_name(name: str, version: str) -> str:
     return name
 
 
-def to_run(request: InferRequest, all_outputs: list[str]) -> Run:
+def to_run(request: InferRequest) -> Run:
     """Binary inputs get their places in shared memory, in the order in which they follow the JSON."""
-    outputs = request.outputs or [Output(name) for name in all_outputs]
+    outputs = request.outputs or []
     for parameters in [each.parameters for each in request.inputs] + [each.parameters for each in outputs]:
         if parameters and (parameters.classification or parameters.shared_memory_region):
             raise InvalidRequest("the classification and shared-memory extensions are not supported")
@@ -91,7 +94,7 @@ def to_run(request: InferRequest, all_outputs: list[str]) -> Run:
         tensors.append(Tensor(given.name, DTYPES[given.datatype], given.shape, offset, size, data))
         end = end if size is None else aligned(end) + size
     timeout = (request.parameters or _NO_PARAMETERS).timeout
-    return Run(tensors, [output.name for output in outputs], timeout=timeout / 1e6 if timeout else None)
+    return Run(tensors, [output.name for output in outputs] or None, timeout=timeout / 1e6 if timeout else None)
 
 
 def sequence_step(request: InferRequest, owner: Callable[[], str]) -> SequenceStep | None:

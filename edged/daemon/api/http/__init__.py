@@ -1,0 +1,1 @@
+"""The HTTP/1.1 server. httptools parses the head of each request."""
