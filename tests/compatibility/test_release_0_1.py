@@ -5,7 +5,6 @@ import json
 import os
 import shutil
 import subprocess
-import sys
 
 import numpy as np
 import onnx
@@ -13,7 +12,7 @@ import pytest
 
 from tests.support.daemon import TIMEOUT, Daemon, wait_until
 from tests.support.graphs import parse, run, save
-from tests.support.released import released_source
+from tests.support.released import ReleasedDaemon, released_python
 from tests.support.workload import IMAGE, X, factor_of, mixed, scaler
 
 UNCHECKED_OPTIONS = {"max_batch": -3, "idle_unload": -5}
@@ -81,12 +80,6 @@ edged.Client().unload(session.name)
 """
 
 
-def released_python(code):
-    """A command that runs `code` in release 0.1. Its children find their package in the working directory first."""
-    source = released_source()
-    return ["env", f"--chdir={source}", f"PYTHONPATH={source}", sys.executable, "-c", code]
-
-
 def run_released(daemon, code, *arguments):
     command = [*released_python(code), *map(str, arguments)]
     env = os.environ | {"EDGED_SOCKET": str(daemon.socket)}
@@ -97,12 +90,6 @@ def run_released(daemon, code, *arguments):
 
 def released_edgectl(daemon, *arguments):
     return run_released(daemon, "from edged.cli.main import main; main()", *arguments)
-
-
-class ReleasedDaemon(Daemon):
-    @property
-    def command(self):
-        return [*released_python("from edged.daemon.main import main; main()"), *super().command[1:]]
 
 
 def all_built(daemon):

@@ -23,9 +23,9 @@ from edged.client.session.lease import Lease
 from edged.client.session.naming import label_of
 from edged.errors import InvalidModel, InvalidRequest, UnknownModel, Unreachable
 from tests.session.observe import FEED, X, observe, open_session, plain
-from tests.support.daemon import Daemon, wait_until
+from tests.support.daemon import wait_until
 from tests.support.graphs import node, parse, save
-from tests.support.released import released_source
+from tests.support.released import ReleasedDaemon
 
 pytestmark = pytest.mark.filterwarnings("ignore:Specified provider")
 
@@ -136,7 +136,7 @@ def test_it_works_without_onnxruntime(model_file):
 
 
 def test_it_works_with_the_released_daemon(model_file, tmp_path):
-    with Daemon(tmp_path, {"providers": "[cpu]"}, {"PYTHONPATH": str(released_source())}) as old:
+    with ReleasedDaemon(tmp_path, {"providers": "[cpu]"}) as old:
         session = InferenceSession(model_file, socket_path=old.socket)
         assert session.get_modelmeta().producer_name == "tests"
         assert plain(session.run(None, FEED)) == plain(ort.InferenceSession(model_file).run(None, FEED))

@@ -1,11 +1,13 @@
 """The source of an earlier release, taken from git's history."""
 
 import subprocess
+import sys
 import tempfile
 from contextlib import suppress
 from pathlib import Path
 
 from tests.support.checkout import CHECKOUT
+from tests.support.daemon import Daemon
 
 RELEASE_0_1 = "a290e8c"
 
@@ -23,3 +25,15 @@ def released_source(commit=RELEASE_0_1):
             with suppress(OSError):
                 partial.rename(directory)
     return directory
+
+
+def released_python(code):
+    """A command that runs `code` in release 0.1. Its children find their package in the working directory first."""
+    source = released_source()
+    return ["env", f"--chdir={source}", f"PYTHONPATH={source}", sys.executable, "-c", code]
+
+
+class ReleasedDaemon(Daemon):
+    @property
+    def command(self):
+        return [*released_python("from edged.daemon.main import main; main()"), *super().command[1:]]
