@@ -1,0 +1,155 @@
+"""Many clients that repeat their requests to a quick model share one thread, and get what they would have got alone."""
+
+import contextlib
+import queue
+import socket
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+from edged.runtime.runner.multiplexer import Multiplexer
+from tests.support.daemon import TIMEOUT, wait_until
+from tests.support.graphs import parse
+from tests.support.serving import load, serving
+
+CLIENTS = 6
+
+
+def spawn(target, *arguments):
+    threading.Thread(target=target, args=arguments, daemon=True).start()
+
+
+class Member:
+    """A connection whose every byte is a request. `x` is passed back, `!` fails, and `h` hangs until `let_go`."""
+
+    def __init__(self, multiplexer, threads, limit=8):
+        self.client, self.sock = socket.socketpair()
+        self.served, self.let_go, self.passed_back_to = queue.Queue(), threading.Event(), None
+        self.left = threads.submit(multiplexer.serve, self.sock, self._serve, limit)
+
+    def ask(self, byte):
+        self.client.send(byte)
+        return self.served.get(timeout=TIMEOUT)
+
+    def _serve(self, arrived):
+        byte = self.sock.recv(1)
+        self.served.put(threading.current_thread())
+        if byte == b"!":
+            raise ConnectionAbortedError
+        if byte == b"h":
+            self.let_go.wait(TIMEOUT)
+        return self._remainder if byte == b"x" else None
+
+    def _remainder(self):
+        self.passed_back_to = threading.current_thread()
+
+
+@pytest.fixture
+def join(monkeypatch):
+    monkeypatch.setattr("edged.runtime.runner.multiplexer._IDLE_SECONDS", TIMEOUT)
+    multiplexer, members = Multiplexer(spawn), []
+
+    def join(**options):
+        members.append(Member(multiplexer, threads, **options))
+        return members[-1]
+
+    join.multiplexer = multiplexer
+    with ThreadPoolExecutor(8) as threads:
+        yield join
+        for member in members:
+            member.let_go.set()
+            member.client.send(b"x")
+    for member in members:
+        member.client.close()
+        member.sock.close()
+
+
+def test_one_thread_serves_all_and_passes_back_what_it_cannot_finish(join):
+    first, second, third = join(), join(), join()
+    [shared] = {member.ask(b".") for member in (first, second, third)}
+    first.ask(b"x")
+    first.left.result(TIMEOUT)
+    assert first.passed_back_to not in (None, shared)
+    second.ask(b"!")
+    assert isinstance(second.left.exception(TIMEOUT), ConnectionAbortedError)
+    assert third.ask(b".") is shared and not third.left.done()
+
+
+def test_no_more_join_than_the_limit(join):
+    inside = join(limit=1)
+    inside.ask(b".")
+    join(limit=1).left.result(TIMEOUT)
+    assert not inside.left.done()
+
+
+def test_a_run_that_hangs_sends_the_others_back_and_lets_no_more_in(join):
+    hanging, other = join(), join()
+    other.ask(b".")
+    hanging.ask(b"h")
+    assert not other.left.done()
+    wait_until(lambda: join.multiplexer.watch(time.monotonic()) or other.left.done(), "the other to be sent back")
+    join().left.result(TIMEOUT)
+    assert not hanging.left.done()
+
+
+def test_a_client_that_no_longer_competes_gets_its_own_thread_again(join):
+    alone = join()
+    for _ in range(64):
+        shared = alone.ask(b".")
+    alone.left.result(TIMEOUT)
+    shared.join(TIMEOUT)
+    assert join().ask(b".") is not shared
+
+
+def test_a_connection_keeps_its_thread_if_no_other_can_start():
+    def refuse(*_):
+        raise RuntimeError("can't start new thread")
+
+    near, far = socket.socketpair()
+    with near, far:
+        far.send(b".")
+        Multiplexer(refuse).serve(near, lambda _: near.recv(1) and None, 8)
+        assert near.recv(1, socket.MSG_DONTWAIT) == b"."
+
+
+def is_multiplexing(runner):
+    def target(link):
+        with contextlib.suppress(OSError):
+            return link.readlink().name
+
+    return "anon_inode:[eventpoll]" in map(target, Path(f"/proc/{runner.pid}/fd").iterdir())
+
+
+def test_every_client_gets_its_own_answers_while_the_model_is_replaced(tmp_path_factory):
+    def scaled(factor):
+        return parse(f"(float[64] x) => (float[64] y) {{ k = Constant<value_float={factor}.0>() y = Mul(x, k) }}")
+
+    factors, counts, stop = [1] * CLIENTS, [0] * CLIENTS, threading.Event()
+
+    def repeat(number):
+        with daemon.client.bind("m") as call:
+            while not stop.is_set():
+                counts[number] += 1
+                call.inputs["x"][...] = value = number + 1 + CLIENTS * (counts[number] % 1000)
+                call.run()
+                [factor] = set(call.outputs["y"] / value)
+                assert factor in (factors[number], 2)
+                factors[number] = factor
+
+    with serving(tmp_path_factory, m=scaled(1)) as daemon, ThreadPoolExecutor(CLIENTS) as threads:
+        [runner] = daemon.runners()
+        assert not is_multiplexing(runner)
+        clients = [threads.submit(repeat, number) for number in range(CLIENTS)]
+        try:
+            wait_until(lambda: is_multiplexing(runner), "the clients to compete")
+            load(daemon, "m", scaled(2))
+            wait_until(lambda: set(factors) == {2} or any(each.done() for each in clients), "the new version")
+        finally:
+            stop.set()
+        for client in clients:
+            client.result()
+        wait_until(lambda: not is_multiplexing(runner), "the shared thread to end")
+        assert daemon.metric("edged_requests_total", model="m") == sum(counts)
