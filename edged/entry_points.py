@@ -3,7 +3,7 @@
 import importlib
 import sys
 
-_PACKAGES = {"PIL": "pillow", "prometheus_client": "prometheus-client", "yaml": "pyyaml"}
+from edged.packages import explain_missing
 
 
 def edged() -> None:
@@ -18,10 +18,10 @@ def _start(command: str, module: str, what: str) -> None:
     try:
         importlib.import_module(module).main()
     except ModuleNotFoundError as error:
-        library = (error.name or "edged").partition(".")[0]
-        if library == "edged":
-            raise
-        sys.exit(
-            f"{command}: {what} needs the package {_PACKAGES.get(library, library)}, which is not installed. "
-            "If this is a client-only install, add that package, or install edged without --no-deps to get them all"
-        )
+        if explanation := explain_missing(error, what):
+            sys.exit(f"{command}: {explanation}")
+        raise
+
+
+if __name__ == "__main__":
+    edged()

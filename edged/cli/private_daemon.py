@@ -24,7 +24,7 @@ def private_daemon(state_dir: Path, overrides: Sequence[str] = ()) -> Iterator[P
     """Starts the daemon and yields its socket. `overrides` are as for `edged --set`."""
     with tempfile.TemporaryDirectory(prefix="edged-") as folder, tempfile.TemporaryFile() as log:
         socket = Path(folder, "edged.sock")
-        command = [sys.executable, "-m", "edged.daemon.main", "--config=/dev/null", f"--socket={socket}"]
+        command = [sys.executable, "-m", "edged.entry_points", "--config=/dev/null", f"--socket={socket}"]
         command += [f"--state-dir={state_dir.absolute()}", "--set=metrics.listen=off"]
         command += [f"--set={override}" for override in overrides]
         process = subprocess.Popen(

@@ -13,6 +13,7 @@ import msgspec
 
 from edged.errors import EdgedError, OutOfMemory
 from edged.limits.parent_death import die_with_parent
+from edged.packages import explain_missing
 from edged.schema.jobs import Done, Failed, JobEvent, Task
 
 
@@ -39,7 +40,8 @@ def main() -> None:
         report(Failed(OutOfMemory.code, "the job could not allocate memory"))
     except Exception as error:
         traceback.print_exc()
-        report(Failed(EdgedError.code, f"{type(error).__name__}: {error}"))
+        explanation = explain_missing(error, "working on a model")
+        report(Failed(EdgedError.code, explanation or f"{type(error).__name__}: {error}"))
     # Tearing down large libraries is slow, and pycuda may abort in it.
     sys.stdout.flush()
     os._exit(0)

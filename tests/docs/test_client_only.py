@@ -94,7 +94,7 @@ def test_a_client_only_install(wheel, start_daemon, tmp_path):
     def needs(*words):
         status, said = run(*words)
         assert status == 1, said
-        return re.findall(r"(?:needs the package |No module named ')([\w-]+)", said)
+        return re.findall(r"needs the package ([\w-]+)", said)
 
     installing = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
     output(sys.executable, "-m", "venv", "--without-pip", venv)
