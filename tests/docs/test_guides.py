@@ -5,6 +5,7 @@ import re
 import shutil
 import socket
 import subprocess
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +14,7 @@ import yaml
 from PIL import Image
 
 from edged import Client
-from tests.docs.reader import GUIDES, NOT_RUNNABLE, Command, blocks_of, matches, steps_of
+from tests.docs.reader import GUIDES, NOT_RUNNABLE, SETTINGS, Command, blocks_of, matches, steps_of
 from tests.docs.small_models import write_detr
 from tests.support.daemon import free_port, wait_until
 from tests.support.detectors import colour_detector
@@ -60,6 +61,16 @@ def test_every_guide_has_a_test_and_every_command_is_run_or_listed():
     assert {name: list(filter(NOT_RUNNABLE.search, lines)) for name, lines in commands.items()} == NOT_RUN
     assert {*re.findall(r'follow\(\w+(?:\(\))?, "(\S+)"', Path(__file__).read_text()), "README.md"} == set(NOT_RUN)
     assert len(blocks_of(GUIDES / "README.md")) == 3
+
+
+def test_no_guide_replaces_a_model_of_another():
+    def names(page):
+        settings = [yaml.safe_load(step.text) for step in steps_of(page) if step[0] == SETTINGS]
+        declared = [name for each in settings for name in each.get("models", {})]
+        return {*declared, *re.findall(r" --name (\S+)", page.read_text())}
+
+    counts = Counter(name for page in GUIDES.glob("*.md") for name in names(page))
+    assert counts["search"] == counts["vad"] == max(counts.values()) == 1, counts
 
 
 @pytest.mark.parametrize(
@@ -136,7 +147,7 @@ def test_update(new_reader):
     reader = new_reader()
     follow(reader, "update.md")
     with Client(reader.machines[""].folder / "run/edged.sock") as client:
-        build = wait_until(lambda: (now := client.status("search")["build"])["state"] == "done" and now)
+        build = wait_until(lambda: (now := client.status("embedder")["build"])["state"] == "done" and now)
     assert build["built"] == 0
 
 
@@ -162,7 +173,7 @@ def test_fleet(new_reader):
         for name in ("builder", "board"):
             reader.machines[name].run(f"cp {server}/token {server}/etc/nginx/cache.pem .")
 
-    (reader.machines["board"].folder / "encoder.edged").symlink_to(reader.machines["builder"].folder / "encoder.edged")
+    (reader.machines["board"].folder / "whisper.edged").symlink_to(reader.machines["builder"].folder / "whisper.edged")
     with contextlib.ExitStack() as stack:
         follow(reader, "fleet.md", None, None, start_nginx_and_copy_its_files, None, None)
 
