@@ -149,7 +149,7 @@ def finish_header(sock: socket.socket, start: bytes, ancillary: Ancillary) -> tu
 
     Callers make that call themselves, so that a bare header costs them one comparison and no more.
     """
-    descriptor = _first_descriptor(ancillary)
+    descriptor = first_descriptor(ancillary)
     try:
         kind, length = HEADER.unpack(start + read_exactly(sock, HEADER.size - len(start)))
     except BaseException:
@@ -185,7 +185,8 @@ def hung_up(descriptors: Iterable[int]) -> list[int]:
     return [descriptor for descriptor, _ in poller.poll(0)]
 
 
-def _first_descriptor(ancillary: Ancillary) -> int | None:
+def first_descriptor(ancillary: Ancillary) -> int | None:
+    """Closes any others."""
     descriptors = [
         descriptor
         for _, kind, data in ancillary

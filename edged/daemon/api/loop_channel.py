@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 import socket
 
 from edged.daemon.api.waiting import within
@@ -69,7 +70,15 @@ class LoopChannel(Channel):
             self._watcher = loop
             loop.add_reader(sock.fileno(), self._read_header, sock)
         self._header = loop.create_future()
-        return await within(self._header, timeout)
+        header = self._header
+        try:
+            return await within(header, timeout)
+        except asyncio.CancelledError:
+            # The header may have been read just before, and with it the descriptor of the outputs' memory.
+            has_arrived = header.done() and not header.cancelled() and not header.exception()
+            if has_arrived and (descriptor := frames.first_descriptor(header.result()[1])) is not None:
+                os.close(descriptor)
+            raise
 
     def _read_header(self, sock: socket.socket) -> None:
         if self._header is None or self._header.done():

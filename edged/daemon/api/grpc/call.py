@@ -73,7 +73,7 @@ class Call:
         """`most` limits a message that has no tensors.
 
         `needed` sees the start and the size of a long message, and says how much of it to wait for. The rest is left
-        to `read_rest_into`.
+        to `read_rest_into` or `receive_rest`.
         """
         stream = self._stream
         if len(stream.buffer.data) < _PREFIX.size:
@@ -98,6 +98,12 @@ class Call:
         if len(plain) > limit:
             raise TooLarge(f"once decompressed, the request is over limits.request, which is {size_text(limit)}")
         return plain
+
+    async def receive_rest(self) -> bytearray:
+        """Waits for all of the message's `unread` bytes."""
+        await self._fill(self.unread)
+        rest, self.unread = self._stream.take(self.unread), 0
+        return rest
 
     async def read_rest_into(self, memory: memoryview) -> int:
         """Reads the next of the message's `unread` bytes, and returns how many."""
@@ -135,7 +141,9 @@ class Call:
             trailers = {"grpc-status": str(status.value)}
             if status != Status.OK:
                 # Clients refuse trailers of over 8 KiB, and one character can take twelve bytes there.
-                trailers |= {"grpc-message": quote(message[:600], _PRINTABLE, errors="replace"), "edged-code": code}
+                # HTTP/2 allows no space at either end of a value.
+                text = quote(message[:600].strip(), _PRINTABLE, errors="replace")
+                trailers |= {"grpc-message": text, "edged-code": code}
             self._stream.end(header_block(trailers if self._has_begun else _HEADERS | trailers))
 
     async def _fill(self, size: int) -> None:

@@ -73,6 +73,9 @@ class Service:
         name = messages.checked_name(request.message.model_name, request.message.model_version)
         self._models.check_loaded(name)
         step = messages.sequence_step(request.asked, call.connection.owner)
+        if step and call.unread:
+            # Steps wait for each other. Unread, they would use up the connection's window, which the first one needs.
+            raw[-1] = memoryview(await call.receive_rest())
         read_at_hand = reading(request.pieces(raw))
         inference = InferenceRequest(request.run, read_into if call.unread else read_at_hand, step)
         await self._inference.infer(name, inference, respond)

@@ -53,6 +53,9 @@ class HeadParser:
             raise InvalidRequest("the request has no valid path") from None
         if (coding := headers.get("transfer-encoding")) is not None and coding.lower() != "chunked":
             raise InvalidRequest(f"Transfer-Encoding is {coding!r}; expected chunked")
+        # The parser's own should_keep_alive has forgotten the headers of a request that has no body.
+        options = [each.strip() for each in headers.get("connection", "").lower().split(",")]
+        is_http_1_0 = self._parser.get_http_version() != "1.1"
         return Head(
             method=self._parser.get_method().decode(),
             path=_text(url.path or b"/"),
@@ -60,8 +63,8 @@ class HeadParser:
             headers=headers,
             content_length=int(headers["content-length"]) if "content-length" in headers else None,
             is_chunked=coding is not None,
-            is_http_1_0=self._parser.get_http_version() == "1.0",
-            keep_alive=self._parser.should_keep_alive(),
+            is_http_1_0=is_http_1_0,
+            keep_alive="keep-alive" in options if is_http_1_0 else "close" not in options,
         )
 
 

@@ -218,6 +218,11 @@ class HttpConnection(Connection):
         return request.keep_alive and request.body.is_read
 
     async def _read_head(self) -> _Target:
+        # Some clients send empty lines between requests.
+        while self.buffer.data.startswith((b"\r", b"\n")):
+            self.buffer.data = self.buffer.data.lstrip(b"\r\n")
+            if not self.buffer.data:
+                await self.receive(None)
         parser, parsed = HeadParser(), 0
         while (end := self.buffer.data.find(_END_OF_HEAD, max(parsed - 3, 0), _MAX_HEAD)) < 0:
             if len(self.buffer.data) >= _MAX_HEAD:
