@@ -107,7 +107,7 @@ class _Exported:
 class SharedRange(AddressRange):
     """A connection's mapping. It is pinned whole, the first time that the GPU needs a tensor in it.
 
-    Only the connection's own thread runs requests on it, and that thread closes it between two of them.
+    The connection runs one request on it at a time, and closes it between two of them.
     """
 
     def __init__(self, view: memoryview) -> None:

@@ -1,6 +1,7 @@
 """Many clients that repeat their requests to a quick model share one thread, and get what they would have got alone."""
 
 import contextlib
+import itertools
 import queue
 import socket
 import threading
@@ -10,10 +11,12 @@ from pathlib import Path
 
 import pytest
 
+from edged.errors import DeadlineExceeded
 from edged.runtime.runner.multiplexer import Multiplexer
+from tests.simulator import simulated
 from tests.support.daemon import TIMEOUT, wait_until
 from tests.support.graphs import parse
-from tests.support.serving import load, serving
+from tests.support.serving import HOLD, gated, load, serving
 
 CLIENTS = 6
 
@@ -153,3 +156,73 @@ def test_every_client_gets_its_own_answers_while_the_model_is_replaced(tmp_path_
             client.result()
         wait_until(lambda: not is_multiplexing(runner), "the shared thread to end")
         assert daemon.metric("edged_requests_total", model="m") == sum(counts)
+
+
+def test_requests_behind_a_run_that_hangs_still_meet_their_deadlines(tmp_path_factory):
+    hold = threading.Event()
+
+    def repeat_until_late():
+        with daemon.client.bind("m", shapes, timeout=2) as call, pytest.raises(DeadlineExceeded):
+            while True:
+                call.run()
+
+    def repeat_until_held():
+        while not hold.is_set():
+            holder.run()
+        holder.inputs["x"][...] = HOLD
+        holder.run()
+
+    def late():
+        return daemon.metric("edged_request_errors_total", model="m", code="deadline_exceeded")
+
+    shapes = {"x": (1, 4), "row": (1,)}
+    with (
+        serving(tmp_path_factory, {"runtime.request_timeout": "1h"}, m=gated()) as daemon,
+        daemon.client.bind("m", shapes) as holder,
+        ThreadPoolExecutor(CLIENTS + 1) as threads,
+    ):
+        [runner] = daemon.runners()
+        clients = [threads.submit(repeat_until_held), *(threads.submit(repeat_until_late) for _ in range(CLIENTS))]
+        try:
+            wait_until(lambda: is_multiplexing(runner), "the clients to compete")
+            hold.set()
+            wait_until(lambda: late() == CLIENTS, "the runner to end every waiting request")
+        finally:
+            hold.set()
+            wait_until(lambda: holder.inputs["x"][0, 0] == HOLD, "the run to be held")
+            holder.inputs["x"][...] = 1
+        for client in clients:
+            client.result()
+
+
+@pytest.mark.slow
+def test_engines_that_were_bound_on_one_thread_run_on_the_shared_one(start_daemon, tmp_path):
+    stop = threading.Event()
+
+    def repeat(number):
+        with daemon.client.bind("m") as call:
+            for step in itertools.takewhile(lambda _: not stop.is_set(), itertools.count()):
+                call.inputs["x"][...] = value = number + CLIENTS * (step % 100)
+                call.run()
+                assert (call.backend, set(call.outputs["y"].flat)) == ("tensorrt", {2 * value})
+
+    with simulated(tmp_path / "gpu") as device, ThreadPoolExecutor(CLIENTS) as threads:
+        daemon = start_daemon(env=device.env)
+        load(
+            daemon,
+            "m",
+            parse("(float[1,4] x) => (float[1,4] y) { y = Add(x, x) }"),
+            precision="fp32",
+            require="tensorrt",
+        )
+        [runner] = daemon.runners()
+        clients = [threads.submit(repeat, number) for number in range(CLIENTS)]
+        try:
+            wait_until(lambda: is_multiplexing(runner) or any(each.done() for each in clients), "them to compete")
+            before = daemon.metric("edged_requests_total", model="m")
+            wait_until(lambda: daemon.metric("edged_requests_total", model="m") > before + 500, "more requests", 60)
+        finally:
+            stop.set()
+        for client in clients:
+            client.result()
+        daemon.close()

@@ -14,17 +14,17 @@ from edged.board.memory import return_free_memory
 from edged.errors import DeadlineExceeded, EdgedError, NotReady, OutOfMemory
 from edged.runtime.allocations import NoRoom, OverBudget
 from edged.runtime.backend import Backend, DeviceFault, NoPlan, OutOfProfile
-from edged.runtime.fallback import open_fallback
 from edged.runtime.runner import batching
 from edged.runtime.runner.backend_slot import BackendSlot, unbind
 from edged.runtime.runner.counters import Counters
 from edged.runtime.runner.memory import UNLIMITED, RunnerMemory
 from edged.runtime.runner.model_memory import Footprint, ModelMemory
 from edged.runtime.runner.multiplexer import Multiplexer
+from edged.runtime.runner.opening import open_engines, open_whole
 from edged.runtime.runner.request import Request
 from edged.runtime.runner.request_queue import RequestQueue
 from edged.runtime.runner.traffic import TrafficRecorder
-from edged.schema.plan import ExecutionMode, Plan, RuntimeOptions
+from edged.schema.plan import RuntimeOptions
 from edged.schema.runner import (
     IN_FALLBACK,
     IN_PLAN,
@@ -323,24 +323,13 @@ class ModelInstance:
     def _open_slots(self, command: LoadModel) -> tuple[BackendSlot | None, BackendSlot]:
         options, plan = self._host.options, command.plan
 
-        def open_whole() -> Backend:
-            return open_fallback(command.model_file, command.provider, options, command.priority)
-
-        def open_engines() -> Backend:
-            from edged.runtime.branches import BranchBackend
-            from edged.runtime.executor import PlanBackend, open_plan
-
-            def open_one(plan: Plan, mode: ExecutionMode) -> PlanBackend:
-                return open_plan(plan, command.provider, options, mode=mode, priority=command.priority)
-
-            assert plan is not None
-            return BranchBackend(plan, open_one) if plan.flag else open_one(plan, command.mode)
-
-        def slot(name: str, opener: Callable[[], Backend], files: list[str], size: Footprint) -> BackendSlot:
+        def slot(
+            name: str, opener: Callable[[LoadModel, RuntimeOptions], Backend], files: list[str], size: Footprint
+        ) -> BackendSlot:
             def open_in_room(is_load: bool) -> Backend:
                 request = None if is_load else self._running
                 seconds = request.deadline - monotonic() if request else self._host.limits.request_timeout
-                return self.memory.open(opener, size, command, seconds, is_load=is_load)
+                return self.memory.open(partial(opener, command, options), size, command, seconds, is_load=is_load)
 
             check_files = partial(self._check_files, files)
             return BackendSlot(name, open_in_room, check_files, in_place=command.shapes_follow_inputs)
