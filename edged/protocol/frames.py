@@ -36,7 +36,6 @@ IMAGE, ENCODED = "image", "encoded"
 REPEAT, UNCHANGED = HEADER.pack(RUN, 0), HEADER.pack(RESULT, 0)
 HEADER_READ = (HEADER.size, socket.CMSG_SPACE(4), int(socket.MSG_CMSG_CLOEXEC))
 _NO_SIGNAL = int(socket.MSG_NOSIGNAL)
-_SEND_IF_ROOM = _NO_SIGNAL | int(socket.MSG_DONTWAIT)
 
 Ancillary = list[tuple[int, int, Any]]
 Count = Annotated[int, Meta(ge=0, le=1 << 48)]
@@ -133,15 +132,6 @@ def send(sock: socket.socket, data: bytes, descriptor: int | None = None) -> Non
         data = data[sock.sendmsg([data], [rights], _NO_SIGNAL) :]
     if data:
         sock.sendall(data, _NO_SIGNAL)
-
-
-def send_if_room(sock: socket.socket, header: bytes) -> bool:
-    """Returns False, and sends nothing, if it would have to wait. A Unix socket never splits so few bytes."""
-    try:
-        sock.send(header, _SEND_IF_ROOM)
-    except BlockingIOError:
-        return False
-    return True
 
 
 def finish_header(sock: socket.socket, start: bytes, ancillary: Ancillary) -> tuple[int, int, int | None]:

@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from edged.errors import DeadlineExceeded
+from edged.protocol.frames import UNCHANGED
 from edged.runtime.runner.multiplexer import Multiplexer
 from tests.simulator import simulated
 from tests.support.daemon import TIMEOUT, wait_until
@@ -19,6 +20,13 @@ from tests.support.graphs import parse
 from tests.support.serving import HOLD, gated, load, serving
 
 CLIENTS = 6
+# On a slow machine, no run of the simulated device would count as quick.
+ALL_RUNS_ARE_QUICK = """import runpy, sys
+runpy.run_path({site!r} + "/sitecustomize.py")
+if "edged.runtime.runner" in sys.orig_argv:
+    from edged.runtime.runner import connection
+    connection._QUICK_SECONDS *= 1e4
+"""
 
 
 def spawn(target, *arguments):
@@ -79,6 +87,19 @@ def test_one_thread_serves_all_and_passes_back_what_it_cannot_finish(join):
     second.ask(b"!")
     assert isinstance(second.left.exception(TIMEOUT), ConnectionAbortedError)
     assert third.ask(b".") is shared and not third.left.done()
+    assert third.client.recv(2 * len(UNCHANGED), socket.MSG_WAITALL) == 2 * UNCHANGED
+
+
+def test_a_client_that_reads_no_answers_waits_for_room_on_its_own_thread(join):
+    deaf, other, unread = join(), join(), 0
+    with contextlib.suppress(BlockingIOError):
+        while True:
+            unread += deaf.sock.send(bytes(4096), socket.MSG_DONTWAIT)
+    deaf.ask(b".")
+    other.ask(b".")
+    assert other.client.recv(64) == UNCHANGED and not deaf.left.done()
+    assert deaf.client.recv(unread + len(UNCHANGED), socket.MSG_WAITALL) == bytes(unread) + UNCHANGED
+    deaf.left.result(TIMEOUT)
 
 
 def test_no_more_join_than_the_limit(join):
@@ -207,7 +228,9 @@ def test_engines_that_were_bound_on_one_thread_run_on_the_shared_one(start_daemo
                 assert (call.backend, set(call.outputs["y"].flat)) == ("tensorrt", {2 * value})
 
     with simulated(tmp_path / "gpu") as device, ThreadPoolExecutor(CLIENTS) as threads:
-        daemon = start_daemon(env=device.env)
+        paths = device.env["PYTHONPATH"]
+        (tmp_path / "sitecustomize.py").write_text(ALL_RUNS_ARE_QUICK.format(site=paths.partition(":")[0]))
+        daemon = start_daemon(env=device.env | {"PYTHONPATH": f"{tmp_path}:{paths}"})
         load(
             daemon,
             "m",

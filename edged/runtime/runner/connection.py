@@ -144,16 +144,15 @@ class Connection:
         try:
             message = self.sock.recvmsg(*frames.READ_IF_THERE)
         except BlockingIOError:
-            return None
+            # Nothing was there after all, so there is no answer to send.
+            return lambda: None
         request = self._request
         if not (message[0] == REPEAT and not message[1] and request and self._is_quick_repeat(request)):
             return partial(self._serve_one, message)
         request.arrived = arrived
         reply, descriptor = self._answer_frame(message)
         request.arrived = 0.0
-        if reply is UNCHANGED and frames.send_if_room(self.sock, reply):
-            return None
-        return partial(frames.send, self.sock, reply, descriptor)
+        return None if reply is UNCHANGED else partial(frames.send, self.sock, reply, descriptor)
 
     def _answer_frame(self, message: Message) -> tuple[bytes, int | None]:
         """Reads the rest of a frame. Returns the reply, and the descriptor that goes with it."""
