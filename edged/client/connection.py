@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import socket
 import time
 import weakref
 from collections.abc import Mapping, Sequence
@@ -13,7 +12,7 @@ from edged.client.transport import Transport
 from edged.errors import DeadlineExceeded, InvalidRequest, Unreachable
 from edged.protocol.arrays import Array, TensorLayout, is_view, value_of
 from edged.protocol.channel import RECONNECTIONS, Channel
-from edged.protocol.frames import Predict, Result, Run, SequenceControl, set_timeout
+from edged.protocol.frames import Predict, Result, Run, SequenceControl
 
 _FIRST_RETRY_DELAY = 0.005
 _MAX_TIMEOUT = 1e9
@@ -65,8 +64,7 @@ class ModelConnection:
             self._last_request = wanted, timeout
         if timeout != self._timeout:
             self._timeout = timeout
-            if self.channel.sock:
-                set_timeout(self.channel.sock, socket.SO_RCVTIMEO, timeout)
+            self.channel.set_timeout(timeout)
 
     def put_again(self, inputs: Mapping[str, Any], outputs: Sequence[str] | None, timeout: float | None) -> bool:
         """Does the work of `put` quickly, if nothing but the values differs from the last."""
@@ -114,7 +112,7 @@ class ModelConnection:
                 sock = self._transport.upgrade(self.name, left, self.predict.format if self.predict else None)
                 self.channel.connect(sock)
                 result = self.channel.exchange()
-                set_timeout(sock, socket.SO_RCVTIMEO, self._timeout)
+                self.channel.set_timeout(self._timeout)
                 return result
             except OSError as again:
                 error = again

@@ -1,12 +1,10 @@
 """The connection that holds a sequence. The state lives as long as it does, so it is never opened a second time."""
 
-import socket
-
 from edged.client.connection import ModelConnection
 from edged.client.transport import Transport
 from edged.errors import SequenceLost
 from edged.protocol.channel import LATE_STEP_SECONDS, sequence_lost
-from edged.protocol.frames import Result, set_timeout
+from edged.protocol.frames import Result
 
 # Up to this size, the memory for inputs doubles, so that a growing mask does not need new memory at each step.
 _DOUBLED_BYTES = 1 << 20
@@ -27,8 +25,8 @@ class SequenceConnection(ModelConnection):
             self.sequence, self._last_request = "continue", None
             return
         # Only the runner knows whether a late step has counted, so the client waits for its word.
-        if self._timeout and self.channel.sock:
-            set_timeout(self.channel.sock, socket.SO_RCVTIMEO, self._timeout + LATE_STEP_SECONDS)
+        if self._timeout:
+            self.channel.set_timeout(self._timeout + LATE_STEP_SECONDS)
         try:
             super().run()
         except SequenceLost:

@@ -1,18 +1,21 @@
 """The client's side of one upgraded connection. It knows nothing of numpy, so that the supervisor can use it too."""
 
+import select
 import socket
 
 import msgspec
 
 from edged.errors import EdgedError, SequenceLost, error_from
 from edged.protocol import frames
-from edged.protocol.frames import REPEAT, RESULT, RUN, UNCHANGED, Ancillary, Error, Result, Run, SpinReader
+from edged.protocol.frames import REPEAT, RESULT, RUN, UNCHANGED, Ancillary, Error, Message, Result, Run, SpinReader
 from edged.protocol.memory import SharedMemory, attach, is_oversized
 
 # How often a request is sent again when its connection is lost. Inference has no side effects.
 RECONNECTIONS = 10
 # Seconds past a step's timeout for which its sender waits to hear that the step has not counted.
 LATE_STEP_SECONDS = 5.0
+# The longest timeout that poll() takes.
+_MAX_POLL_MS = 2**31 - 1
 
 
 def sequence_lost(name: str, *, is_late: bool) -> SequenceLost:
@@ -37,6 +40,8 @@ class Channel:
         self._request = self._next = REPEAT
         self._descriptor: int | None = None
         self._reserved = 0
+        self._poller: select.poll | None = None
+        self._timeout_ms: float | None = None
 
     @property
     def shared_bytes(self) -> int:
@@ -51,6 +56,16 @@ class Channel:
     def connect(self, sock: socket.socket) -> None:
         self.disconnect()
         self.sock = sock
+
+    def set_timeout(self, seconds: float | None) -> None:
+        """Limits the wait for each answer on the present connection. A late one raises BlockingIOError."""
+        if self.sock is None:
+            return
+        frames.set_timeout(self.sock, socket.SO_RCVTIMEO, seconds)
+        self._poller, self._timeout_ms = None, None if seconds is None else 1000 * seconds
+        if self._timeout_ms is None or self._timeout_ms <= _MAX_POLL_MS:
+            self._poller = select.poll()
+            self._poller.register(self.sock, select.POLLIN)
 
     def reserve(self, size: int) -> memoryview:
         """Returns memory for the inputs of the next request."""
@@ -73,7 +88,7 @@ class Channel:
             raise ConnectionResetError("not connected")
         try:
             frames.send(sock, self._next, self._descriptor)
-            start, ancillary, _, _ = self._reader.read_header(sock)
+            start, ancillary, _, _ = self._reader.poll_header(sock) or self._sleep_until_answer(sock)
             if start == UNCHANGED and self._next is REPEAT and self._descriptor is None and not ancillary:
                 return self._result
             kind, length = self._take_header(sock, start, ancillary)
@@ -81,6 +96,12 @@ class Channel:
         except BaseException as error:
             self._recover(error)
             raise
+
+    def _sleep_until_answer(self, sock: socket.socket) -> Message:
+        # Linux wakes a thread in recvmsg() for nothing when the peer reads the request, but not one in poll().
+        if self._poller and not self._poller.poll(self._timeout_ms):
+            raise BlockingIOError("the answer is late")
+        return sock.recvmsg(*frames.HEADER_READ)
 
     def _take_header(self, sock: socket.socket, start: bytes, ancillary: Ancillary) -> tuple[int, int]:
         kind, length, descriptor = frames.finish_header(sock, start, ancillary)
@@ -111,7 +132,7 @@ class Channel:
     def disconnect(self) -> None:
         if self.sock is not None:
             self.sock.close()
-        self.sock = None
+        self.sock = self._poller = None
         self._start_over()
 
     def close(self) -> None:
