@@ -14,8 +14,8 @@ from edged.protocol.memory import SharedMemory, attach, is_oversized
 RECONNECTIONS = 10
 # Seconds past a step's timeout for which its sender waits to hear that the step has not counted.
 LATE_STEP_SECONDS = 5.0
-# The longest timeout that poll() takes.
-_MAX_POLL_MS = 2**31 - 1
+# poll() would wait on another file if a second thread closed the socket, so it must end by itself.
+_POLL_MS = 100
 
 
 def sequence_lost(name: str, *, is_late: bool) -> SequenceLost:
@@ -41,7 +41,6 @@ class Channel:
         self._descriptor: int | None = None
         self._reserved = 0
         self._poller: select.poll | None = None
-        self._timeout_ms: float | None = None
 
     @property
     def shared_bytes(self) -> int:
@@ -62,8 +61,9 @@ class Channel:
         if self.sock is None:
             return
         frames.set_timeout(self.sock, socket.SO_RCVTIMEO, seconds)
-        self._poller, self._timeout_ms = None, None if seconds is None else 1000 * seconds
-        if self._timeout_ms is None or self._timeout_ms <= _MAX_POLL_MS:
+        self._poller = None
+        # The kernel's timeout would not count the time in poll().
+        if seconds is None:
             self._poller = select.poll()
             self._poller.register(self.sock, select.POLLIN)
 
@@ -99,8 +99,8 @@ class Channel:
 
     def _sleep_until_answer(self, sock: socket.socket) -> Message:
         # Linux wakes a thread in recvmsg() for nothing when the peer reads the request, but not one in poll().
-        if self._poller and not self._poller.poll(self._timeout_ms):
-            raise BlockingIOError("the answer is late")
+        if poller := self._poller:
+            poller.poll(_POLL_MS)
         return sock.recvmsg(*frames.HEADER_READ)
 
     def _take_header(self, sock: socket.socket, start: bytes, ancillary: Ancillary) -> tuple[int, int]:

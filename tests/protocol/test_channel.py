@@ -1,7 +1,9 @@
+import os
 import re
 import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -9,15 +11,16 @@ import pytest
 from edged.protocol import frames
 from edged.protocol.channel import Channel
 from edged.protocol.frames import REPEAT, UNCHANGED
-from tests.support.daemon import wait_until
+from tests.support.daemon import TIMEOUT, wait_until
 
 CLIENT = """
 import socket
-from edged.protocol.channel import Channel
+import edged.protocol.channel
 
-channel = Channel()
+edged.protocol.channel._POLL_MS *= 1000
+channel = edged.protocol.channel.Channel()
 channel.connect(socket.socket(fileno=0))
-channel.set_timeout({})
+channel.set_timeout(None)
 channel.exchange()
 """
 
@@ -32,34 +35,47 @@ def connected():
 
 
 def times_asleep(process):
-    """None while the process runs."""
-    status = Path(f"/proc/{process.pid}/status").read_text()
-    return int(re.search(r"^voluntary_ctxt_switches:\s+(\d+)", status, re.M)[1]) if "(sleeping)" in status else None
+    """How often the process has gone to sleep, once it sleeps."""
+    readings = [None]
+
+    def is_settled():
+        status = Path(f"/proc/{process.pid}/status").read_text()
+        readings.append("(sleeping)" in status and re.search(r"^voluntary_ctxt_switches:\s+(\d+)", status, re.M)[1])
+        return readings[-1] and readings[-1] == readings[-2]
+
+    wait_until(is_settled, "the client to sleep")
+    return int(readings[-1])
 
 
-@pytest.mark.parametrize("timeout", [None, 600])
-def test_a_sleeping_client_is_not_woken_when_its_request_is_read(timeout):
+def test_a_sleeping_client_is_not_woken_when_its_request_is_read():
     near, far = socket.socketpair()
     with near:
-        client = subprocess.Popen([sys.executable, "-c", CLIENT.format(timeout)], stdin=near)
+        client = subprocess.Popen([sys.executable, "-c", CLIENT], stdin=near)
     with client, far:
         assert far.recv(len(REPEAT), socket.MSG_PEEK) == REPEAT
-        before = wait_until(lambda: times_asleep(client))
+        before = times_asleep(client)
         far.recv(len(REPEAT))
-        assert wait_until(lambda: times_asleep(client)) == before
+        assert times_asleep(client) == before
         far.send(UNCHANGED)
     assert client.returncode == 0
 
 
-def test_a_timeout_of_years_is_allowed(connected):
+def test_a_call_ends_when_another_thread_closes_its_socket_and_reuses_the_number(connected):
     channel, far = connected
-    channel.set_timeout(9e8)
-    far.send(UNCHANGED)
-    assert channel.exchange().outputs == []
+    channel.set_timeout(None)
+    descriptor, (silent, peer) = channel.sock.fileno(), socket.socketpair()
+    with ThreadPoolExecutor(1) as pool, silent, peer:
+        call = pool.submit(channel.exchange)
+        far.recv(len(REPEAT))
+        channel.disconnect()
+        with socket.socket(fileno=os.dup2(silent.fileno(), descriptor)):
+            far.close()
+            assert isinstance(call.exception(TIMEOUT), OSError)
 
 
 def test_a_late_answer_ends_the_connection(connected):
     channel, _ = connected
+    channel.set_timeout(None)
     channel.set_timeout(0.01)
     with pytest.raises(BlockingIOError):
         channel.exchange()

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import queue
+import select
 import socket
 import threading
 import time
@@ -117,6 +118,24 @@ def test_a_run_that_hangs_sends_the_others_back_and_lets_no_more_in(join):
     wait_until(lambda: join.multiplexer.watch(time.monotonic()) or other.left.done(), "the other to be sent back")
     join().left.result(TIMEOUT)
     assert not hanging.left.done()
+
+
+@pytest.mark.parametrize(("hold", "is_held"), [(TIMEOUT, True), (-1, False)])
+def test_an_answer_from_before_a_run_that_hangs_arrives_once(join, monkeypatch, hold, is_held):
+    monkeypatch.setattr("edged.runtime.runner.multiplexer._HOLD_SECONDS", hold)
+    quick, hanging, gate = join(), join(), join()
+    for member in (quick, hanging):
+        member.ask(b".")
+        assert member.client.recv(64) == UNCHANGED
+    # Both requests arrive while the thread is busy, so it finds them together.
+    gate.ask(b"h")
+    quick.client.send(b".")
+    hanging.client.send(b"h")
+    gate.let_go.set()
+    hanging.served.get(timeout=TIMEOUT)
+    assert select.select([quick.client], [], [], 0)[0] == ([] if is_held else [quick.client])
+    wait_until(lambda: join.multiplexer.watch(time.monotonic()) or quick.left.done(), "the other to be sent back")
+    assert quick.client.recv(64, socket.MSG_DONTWAIT) == UNCHANGED
 
 
 def test_a_client_that_no_longer_competes_gets_its_own_thread_again(join):

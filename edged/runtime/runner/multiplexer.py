@@ -27,7 +27,7 @@ ServeRepeat = Callable[[float], Remainder | None]
 _IDLE_SECONDS, _UNCONTENDED_REQUESTS = 0.05, 64
 # Requests that wait here are not read, so their deadlines pass unnoticed. That must end when one run takes this long.
 _STUCK_SECONDS = 0.05
-# Answers are held for up to this long and sent together, as each client that wakes may take this thread's core.
+# Each client that wakes may take this thread's core, so answers are sent together, after the run that passes this time.
 _HOLD_SECONDS = 5e-4
 _SEND_IF_ROOM = int(socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
 
