@@ -79,6 +79,7 @@ class ModelMemory:
 
     def __init__(self, runner: RunnerMemory, use: Callable[[], tuple[float, float]]) -> None:
         self.grown = 0
+        self.is_closing = False
         # The memory that the model's connections share with their clients.
         self.shared: set[AddressRange] = set()
         self._runner, self._use = runner, use
@@ -194,6 +195,7 @@ class ModelMemory:
     def closing(self, backends: list[Backend]) -> Iterator[None]:
         """Their memory stays on the model's account until it is really free."""
         with self._runner.freeing():
+            self.is_closing = bool(backends)
             try:
                 yield
             finally:
@@ -203,6 +205,7 @@ class ModelMemory:
                     self._first_run = min(self.grown, self._first_run or self.grown)
                     self.grown = self._stuck = 0
                     self._cached_since = self._longest_run = 0.0
+                self.is_closing = False
 
     def ran(self, seconds: float, now: float) -> None:
         self._longest_run = max(self._longest_run, seconds)

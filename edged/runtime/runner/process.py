@@ -192,11 +192,12 @@ class Runner:
             if only not in (None, name):
                 continue
             counts[name] = model.counters.drain()
+            # In this order, so that a model that is reported as idle holds nothing of what it has just closed.
+            counts[name].resident = model.first_choice.backend is not None or model.memory.is_closing
             holding = model.memory.holding(model.command, idle_shared[model])
             earlier = [each.memory.parts for each in self._instances(name) if each is not model] if retired else []
             counts[name].holding = replace(holding, parts=sum(earlier, holding.parts))
             model.traffic.drain(counts[name])
-            counts[name].resident = model.first_choice.backend is not None
         self.notify(Stats(counts, self.memory.used(), self._sequences.model_names))
 
     def _accept(self) -> None:
