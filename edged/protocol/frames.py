@@ -200,18 +200,14 @@ class SpinReader:
         self._polls_to_skip = 0
 
     def read_header(self, sock: socket.socket) -> Message:
-        if self._polls_to_skip:
-            self._polls_to_skip -= 1
-        elif self._poll_seconds and (message := self._poll(sock)):
-            return message
-        return sock.recvmsg(*HEADER_READ)
+        return self.poll_header(sock) or sock.recvmsg(*HEADER_READ)
 
     def poll_header(self, sock: socket.socket) -> Message | None:
         """For a caller that waits in its own way."""
         if self._polls_to_skip:
             self._polls_to_skip -= 1
             return None
-        return self._poll(sock)
+        return self._poll(sock) if self._poll_seconds else None
 
     def _poll(self, sock: socket.socket) -> Message | None:
         end = perf_counter() + self._poll_seconds

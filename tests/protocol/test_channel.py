@@ -1,11 +1,10 @@
 import os
-import re
 import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
+import psutil
 import pytest
 
 from edged.protocol import frames
@@ -36,15 +35,14 @@ def connected():
 
 def times_asleep(process):
     """How often the process has gone to sleep, once it sleeps."""
-    readings = [None]
+    watched, readings = psutil.Process(process.pid), [None]
 
     def is_settled():
-        status = Path(f"/proc/{process.pid}/status").read_text()
-        readings.append("(sleeping)" in status and re.search(r"^voluntary_ctxt_switches:\s+(\d+)", status, re.M)[1])
+        readings.append(watched.status() == psutil.STATUS_SLEEPING and watched.num_ctx_switches().voluntary)
         return readings[-1] and readings[-1] == readings[-2]
 
     wait_until(is_settled, "the client to sleep")
-    return int(readings[-1])
+    return readings[-1]
 
 
 def test_a_sleeping_client_is_not_woken_when_its_request_is_read():
