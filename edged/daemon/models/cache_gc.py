@@ -31,6 +31,7 @@ class CacheGC:
     ) -> None:
         self._store, self._versions, self._until = store, versions, until
         self._receiving = 0
+        self._sweeping = asyncio.Lock()
         # While this holds, no model can tell which of the GPU's entries it will use.
         self.awaits_gpu: Callable[[], bool] = lambda: False
 
@@ -91,10 +92,12 @@ class CacheGC:
         await self._sweep_files()
 
     async def _sweep_files(self) -> None:
-        if not self._receiving:
-            spare = [blob for record, _ in self._versions() for blob in record.needed_blobs]
-            for path in self._store.detach_unused_blobs(spare):
-                await asyncio.to_thread(path.unlink, missing_ok=True)
+        # One at a time, so that no command returns while another sweep is still deleting its files.
+        async with self._sweeping:
+            if not self._receiving:
+                spare = [blob for record, _ in self._versions() for blob in record.needed_blobs]
+                for path in self._store.detach_unused_blobs(spare):
+                    await asyncio.to_thread(path.unlink, missing_ok=True)
 
     def _knows_what_is_used(self) -> bool:
         return all(work.looked_up or work.progress.status.ended for _, work in self._versions())
